@@ -1,0 +1,59 @@
+"""CLIP-style image-text retrieval: train, index, search and classify.
+
+Names are imported on first use, so that a search never pays for the training stack.
+"""
+
+import importlib
+import os
+from typing import TYPE_CHECKING, Any
+
+# These libraries report usage unless told otherwise before they are imported.
+os.environ.setdefault("HF_HUB_DISABLE_TELEMETRY", "1")
+os.environ.setdefault("OPENVINO_TELEMETRY_OPTOUT", "1")
+os.environ.setdefault("GRADIO_ANALYTICS_ENABLED", "False")
+
+if TYPE_CHECKING:
+    from mmretrieval.data.pack import pack as pack
+    from mmretrieval.data.sample import Skips as Skips
+    from mmretrieval.encode.export import embed as embed
+    from mmretrieval.encode.model import Model as Model
+    from mmretrieval.encode.model import load_model as load_model
+    from mmretrieval.errors import UserError as UserError
+    from mmretrieval.evaluate.tasks import evaluate_retrieval as evaluate_retrieval
+    from mmretrieval.evaluate.tasks import evaluate_zeroshot as evaluate_zeroshot
+    from mmretrieval.index.update import update_index as update_index
+    from mmretrieval.search.classify import Classifier as Classifier
+    from mmretrieval.search.classify import classify as classify
+    from mmretrieval.search.query import Hit as Hit
+    from mmretrieval.search.query import Index as Index
+    from mmretrieval.train.recipe import load_recipe as load_recipe
+    from mmretrieval.train.run import train_model as train_model
+    from mmretrieval.web.demo import demo as demo
+    from mmretrieval.web.server import serve as serve
+
+_HOMES = {
+    "Classifier": "search.classify",
+    "Hit": "search.query",
+    "Index": "search.query",
+    "Model": "encode.model",
+    "Skips": "data.sample",
+    "UserError": "errors",
+    "classify": "search.classify",
+    "demo": "web.demo",
+    "embed": "encode.export",
+    "evaluate_retrieval": "evaluate.tasks",
+    "evaluate_zeroshot": "evaluate.tasks",
+    "load_model": "encode.model",
+    "load_recipe": "train.recipe",
+    "pack": "data.pack",
+    "serve": "web.server",
+    "train_model": "train.run",
+    "update_index": "index.update",
+}
+__all__ = list(_HOMES)
+
+
+def __getattr__(name: str) -> Any:
+    if name not in _HOMES:
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    return getattr(importlib.import_module(f"{__name__}.{_HOMES[name]}"), name)

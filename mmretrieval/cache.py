@@ -1,0 +1,71 @@
+"""Things that are slow to make and can always be made again, kept in the user's cache folder."""
+
+import hashlib
+import json
+import os
+from collections.abc import Callable
+from contextlib import suppress
+from pathlib import Path
+from typing import Any, TypeVar
+
+from mmretrieval.files import remove, size_on_disk, staged
+
+T = TypeVar("T")
+
+GIB = 1 << 30
+_DAMAGE = (OSError, ValueError, LookupError, TypeError)
+
+
+def cache_folder() -> Path:
+    """The folder named by `MMRETRIEVAL_CACHE`, or the platform's usual place."""
+    if chosen := os.environ.get("MMRETRIEVAL_CACHE"):
+        return Path(chosen).expanduser().absolute()
+    import platformdirs
+
+    return platformdirs.user_cache_path("mmretrieval", appauthor=False)
+
+
+def entry_path(kind: str, key: object) -> Path:
+    """Where the entry for `key` lies. The key's `repr` must cover all that the entry depends on."""
+    return cache_folder() / kind / hashlib.sha256(ascii(key).encode()).hexdigest()[:32]
+
+
+def cached(
+    kind: str, key: object, write: Callable[[Path], object], read: Callable[[Path], T], *, limit: int | None = None
+) -> T:
+    """Reads a cached file or folder. If it is missing, or `read` finds it damaged, `write` makes it first.
+
+    Once entries of this kind take more than `limit` bytes, the least recently used ones go.
+    """
+    path = entry_path(kind, key)
+    with suppress(OSError):  # A read-only cache still serves.
+        os.utime(path)
+    with suppress(*_DAMAGE):
+        return read(path)
+
+    from filelock import FileLock
+
+    with FileLock(path.with_suffix(".lock")):
+        with suppress(*_DAMAGE):  # Another process may have made it while we waited.
+            return read(path)
+        for stale in (path, *path.parent.glob(f".{path.name}.*")):
+            remove(stale)
+        with staged(path) as draft:
+            write(draft)
+        if limit is not None:
+            _trim(path, limit)
+        return read(path)
+
+
+def read_json(path: Path) -> Any:
+    return json.loads(path.read_bytes())
+
+
+def _trim(newest: Path, limit: int) -> None:
+    entries = [path for path in newest.parent.iterdir() if "." not in path.name and path != newest]
+    used = size_on_disk(newest)
+    with suppress(OSError):  # Another process is trimming too, or has an entry open on Windows.
+        for path in sorted(entries, key=lambda path: path.stat().st_mtime, reverse=True):
+            used += size_on_disk(path)
+            if used > limit:
+                remove(path)

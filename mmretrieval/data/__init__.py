@@ -1,0 +1,1 @@
+"""Pictures and sources in, shards out."""

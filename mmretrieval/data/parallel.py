@@ -1,0 +1,60 @@
+"""Work on pictures in threads. Decoders and inference runtimes release the interpreter's lock."""
+
+import os
+from collections import deque
+from collections.abc import Callable, Iterable, Iterator
+from concurrent.futures import Future, ThreadPoolExecutor
+from itertools import islice
+from typing import TypeVar
+
+from mmretrieval.data.sample import Sample, Skips
+from mmretrieval.errors import UnreadableError
+
+T = TypeVar("T")
+R = TypeVar("R")
+
+
+def core_count() -> int:
+    """The cores that this process may use."""
+    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+
+
+def batched(items: Iterable[T], size: int) -> Iterator[list[T]]:
+    remaining = iter(items)
+    while batch := list(islice(remaining, size)):
+        yield batch
+
+
+def map_ahead(function: Callable[[T], R], items: Iterable[T], workers: int | None = None) -> Iterator[R]:
+    """Like `map`, in threads and in order. It runs at most two items a worker ahead, so memory stays bounded."""
+    workers = workers or core_count()
+    pool = ThreadPoolExecutor(workers)
+    pending: deque[Future[R]] = deque()
+    try:
+        for item in items:
+            pending.append(pool.submit(function, item))
+            if len(pending) >= 2 * workers:
+                yield pending.popleft().result()
+        while pending:
+            yield pending.popleft().result()
+    finally:
+        pool.shutdown(cancel_futures=True)
+
+
+def attempt(function: Callable[[T], R], item: T) -> R | UnreadableError:
+    """Returns the error for an unreadable item, where raising it would lose the rest of a batch."""
+    try:
+        return function(item)
+    except UnreadableError as error:
+        return error.with_traceback(None)  # Its frames hold the picture.
+
+
+def map_readable(
+    function: Callable[[Sample], R], samples: Iterable[Sample], skips: Skips
+) -> Iterator[tuple[Sample, R]]:
+    """Each sample with its result, in order. Unreadable ones are skipped."""
+    for sample, result in map_ahead(lambda sample: (sample, attempt(function, sample)), samples):
+        if isinstance(result, UnreadableError):
+            skips.add_error(result)
+        else:
+            yield sample, result

@@ -1,0 +1,106 @@
+"""The one reader of a SOURCE, for every command."""
+
+import glob
+import os
+from collections.abc import Iterator, Sequence
+from itertools import islice
+from pathlib import Path
+
+from braceexpand import UnbalancedBracesError, braceexpand
+
+from mmretrieval.data.folders import picture_sample, read_folder
+from mmretrieval.data.formats import is_picture, is_shard, is_table
+from mmretrieval.data.listings import read_listing
+from mmretrieval.data.sample import Sample, Skips
+from mmretrieval.data.shards import read_shard
+from mmretrieval.errors import UserError
+from mmretrieval.files import StrPath
+from mmretrieval.progress import progress
+
+Source = StrPath | Sequence[StrPath]
+
+MAX_BRACE_NAMES = 1_000_000
+
+
+def read_samples(source: Source, skips: Skips) -> list[Sample]:
+    """Lists the samples of one source or several, each picture once. No picture is decoded yet."""
+    samples: dict[str, Sample] = {}
+    with progress("Listing", unit="samples", leave=False) as bar:
+        for part in source_parts(source):
+            found = False
+            for path in expand(part):
+                for sample in _read_path(path, skips):
+                    samples.setdefault(sample.path, sample)
+                    found = True
+                    bar.update()
+            if not found:
+                raise UserError(f"There are no pictures in {part}; give a folder of pictures, a table or shards.")
+    return list(samples.values())
+
+
+def source_parts(source: Source) -> list[str]:
+    """The paths and patterns in a source, made absolute."""
+    names = [os.fspath(name) for name in ([source] if isinstance(source, str | os.PathLike) else source)]
+    parts = [part for name in names for part in ([name] if os.path.lexists(name) else name.split("::"))]
+    if not parts or not all(parts):
+        raise UserError("A source is blank; give a picture, a folder, a table or shards.")
+    if remote := next((part for part in parts if "://" in part or part.startswith("pipe:")), None):
+        raise UserError(f"{remote} is not a local path; download it first.")
+    return [os.path.abspath(os.path.expanduser(part)) for part in parts]  # noqa: PTH100, PTH111 - keeps links' names
+
+
+def expand(part: str) -> list[Path]:
+    """The paths that one part stands for. A path that exists is taken literally, whatever characters it holds."""
+    if os.path.lexists(part):
+        return [Path(part)]
+    # Only the rest is a pattern: the folders that lead to it may have brackets or braces in their names.
+    base = next(parent for parent in Path(part).parents if os.path.lexists(parent))
+    try:
+        patterns = list(islice(braceexpand(os.path.relpath(part, base), escape=False), MAX_BRACE_NAMES + 1))
+    except UnbalancedBracesError:
+        patterns = [os.path.relpath(part, base)]
+    if len(patterns) > MAX_BRACE_NAMES:
+        raise UserError(f"{part} stands for more than {MAX_BRACE_NAMES:,} names; narrow the range in its braces.")
+    paths = []
+    for pattern in patterns:
+        matches = sorted(glob.glob(pattern, root_dir=base, recursive=True))  # noqa: PTH207 - leaves out hidden files
+        if not matches:
+            raise UserError(f"{base / pattern} does not exist; check the path.")
+        paths += [base / match for match in matches]
+    # `photos/*` means the pictures and folders there, and not their caption files too.
+    media = [path for path in paths if is_picture(path.name) or is_shard(path.name) or path.is_dir()]
+    return media or paths
+
+
+def _read_path(path: Path, skips: Skips) -> Iterator[Sample]:
+    if path.is_dir():
+        yield from read_folder(path, skips)
+    elif is_shard(path.name):
+        yield from read_shard(str(path), skips)
+    elif is_table(path.name):
+        yield from read_listing(path, skips)
+    else:
+        captions = path.with_suffix(".txt")
+        yield picture_sample(str(path), str(captions) if captions.is_file() else None, skips)
+
+
+def with_captions(samples: list[Sample], skips: Skips) -> list[Sample]:
+    """The samples that have a caption. The others are skipped."""
+    hint = "put them in same-name .txt files, a caption column, or the txt field of shards"
+    return _having("captions", "caption", hint, samples, skips)
+
+
+def with_labels(samples: list[Sample], skips: Skips) -> list[Sample]:
+    """The samples that have a label. The others are skipped."""
+    hint = "use one folder a class, a label column, or the cls field of shards"
+    return _having("label", "label", hint, samples, skips)
+
+
+def _having(field: str, noun: str, hint: str, samples: list[Sample], skips: Skips) -> list[Sample]:
+    kept = [sample for sample in samples if getattr(sample, field)]
+    if not kept:
+        raise UserError(f"This needs {noun}s, and pictures such as {samples[0].path} have none; {hint}.")
+    for sample in samples:
+        if not getattr(sample, field):
+            skips.add(sample.path, f"it has no {noun}")
+    return kept

@@ -1,0 +1,65 @@
+"""Random access to the bytes of pictures, loose or inside shards."""
+
+import gzip
+import hashlib
+import shutil
+import zlib
+from pathlib import Path
+from typing import BinaryIO
+
+from mmretrieval.cache import GIB, cached
+from mmretrieval.data.sample import Sample
+from mmretrieval.errors import UnreadableError, UserError, reason
+from mmretrieval.files import stamp
+
+MAX_PICTURE_BYTES = GIB
+SPOOL_LIMIT = 20 * GIB
+_GZIP_MAGIC = b"\x1f\x8b"
+
+
+class DamagedShardError(UserError):
+    """A shard that does not reach its proper end. It stops a job, because nobody can say what is missing."""
+
+    def __init__(self, shard: str, cause: str) -> None:
+        super().__init__(shard, cause)
+
+    def __str__(self) -> str:
+        return "The shard {} is cut off or damaged ({}); copy it again, or leave it out.".format(*self.args)
+
+
+def open_shard(shard: str) -> BinaryIO:
+    """The shard as a seekable tar. A gzipped one is unpacked into the cache first."""
+    file = Path(shard).open("rb")  # noqa: SIM115 - the caller closes it
+    if file.peek(2)[:2] != _GZIP_MAGIC:
+        return file
+
+    def unpack(spool: Path) -> None:
+        try:
+            with gzip.open(file) as packed, spool.open("wb") as unpacked:
+                shutil.copyfileobj(packed, unpacked)
+        except (EOFError, gzip.BadGzipFile, zlib.error) as error:
+            raise DamagedShardError(shard, reason(error)) from error
+
+    with file:
+        return cached("shards", (shard, stamp(shard)), unpack, lambda spool: spool.open("rb"), limit=SPOOL_LIMIT)
+
+
+def read_bytes(sample: Sample) -> bytes:
+    """The picture's file, still encoded."""
+    file, offset, size = sample.location
+    try:
+        size = Path(file).stat().st_size if size is None else size
+        if size > MAX_PICTURE_BYTES:
+            raise UnreadableError(sample.path, f"it is larger than the limit of {MAX_PICTURE_BYTES // GIB} GiB")
+        if not size:  # Pipes and devices, which would block, have no size either.
+            raise UnreadableError(sample.path, "the file is empty")
+        with Path(file).open("rb") if offset is None else open_shard(file) as stream:
+            stream.seek(offset or 0)
+            return stream.read(size)
+    except OSError as error:
+        raise UnreadableError(sample.path, reason(error)) from error
+
+
+def content_digest(sample: Sample) -> bytes:
+    """Sixteen bytes that are the same for copies of a file, wherever they are stored."""
+    return hashlib.sha256(read_bytes(sample)).digest()[:16]

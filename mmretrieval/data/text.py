@@ -1,0 +1,38 @@
+"""Text files as people save them."""
+
+import re
+from pathlib import Path
+
+from mmretrieval.errors import UserError, reason
+from mmretrieval.files import StrPath
+
+ENCODINGS = ["utf_8", "utf_16", "cp1252", "gb18030"]
+
+
+def decode(data: bytes) -> str:
+    import charset_normalizer
+
+    match = charset_normalizer.from_bytes(data, cp_isolation=ENCODINGS, threshold=1.0).best()
+    if match is None:
+        raise ValueError("it is not text in UTF-8, UTF-16, Windows-1252 or GB18030")
+    return str(match)
+
+
+def lines(text: str) -> tuple[str, ...]:
+    """The lines that hold something, without the space around them."""
+    return tuple(filter(None, map(str.strip, re.split(r"[\r\n]", text))))
+
+
+def read_text(path: StrPath) -> str:
+    try:
+        return decode(Path(path).expanduser().read_bytes())
+    except (OSError, ValueError) as error:
+        raise UserError(f"Cannot read {path} ({reason(error)}); give the path of a text file.") from error
+
+
+def read_lines(path: StrPath) -> list[str]:
+    """A list of labels or templates, one a line."""
+    found = lines(read_text(path))
+    if not found:
+        raise UserError(f"{path} is empty; write one entry on each line.")
+    return list(found)

@@ -1,0 +1,63 @@
+"""Writing files and folders so that a kill never leaves half of one."""
+
+import os
+import shutil
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+
+from mmretrieval.errors import UserError
+
+StrPath = str | os.PathLike[str]
+
+
+@contextmanager
+def staged(target: Path) -> Iterator[Path]:
+    """Yields an unused path to write a file or folder at, and moves that to `target` if the block succeeds.
+
+    A file replaces an older one. A folder replaces only an empty folder.
+    """
+    target.parent.mkdir(parents=True, exist_ok=True)
+    draft = target.with_name(f".{target.name}.{os.urandom(4).hex()}.partial")
+    try:
+        yield draft
+        draft.replace(target)
+    finally:
+        remove(draft)
+
+
+@contextmanager
+def output_folder(folder: StrPath) -> Iterator[Path]:
+    """Yields a folder whose contents appear in `folder`, which must be new or empty, if the block succeeds."""
+    folder = Path(folder).expanduser().absolute()
+    if folder.exists() and (not folder.is_dir() or any(folder.glob("[!.]*"))):
+        raise UserError(f"{folder} is not empty; choose a new folder, so that nothing is overwritten.")
+    # Staged inside and not beside, because the folder may be a mount point or the working directory.
+    draft = folder / ".partial"
+    remove(draft)
+    draft.mkdir(parents=True)
+    try:
+        yield draft
+        for entry in list(draft.iterdir()):
+            entry.rename(folder / entry.name)
+    finally:
+        remove(draft)
+
+
+def remove(path: Path) -> None:
+    """Deletes a file or folder, if there is one."""
+    if path.is_dir():
+        shutil.rmtree(path, ignore_errors=True)
+    else:
+        path.unlink(missing_ok=True)
+
+
+def size_on_disk(path: Path) -> int:
+    """Bytes in a file, or in all the files below a folder."""
+    return sum(file.stat().st_size for file in (path, *path.rglob("*")) if file.is_file())
+
+
+def stamp(path: StrPath) -> str:
+    """A string that changes when the file does, made without reading it."""
+    status = os.stat(path)  # noqa: PTH116 - called once a picture, where building a Path doubles the cost
+    return f"{status.st_size}:{status.st_mtime_ns}:{status.st_ctime_ns}"
