@@ -1,0 +1,1 @@
+"""Pictures, text and prompt lists to vectors, fast."""

@@ -1,0 +1,168 @@
+"""A model as users hold it: pictures and text in, unit vectors out."""
+
+import logging
+import os
+import unicodedata
+from collections.abc import Iterable, Iterator, Sequence
+from typing import TYPE_CHECKING, Self, TypeVar
+
+import numpy as np
+
+from mmretrieval.data.parallel import attempt, batched, core_count, map_ahead
+from mmretrieval.data.sample import Sample, Skips
+from mmretrieval.encode.engines import CheckpointEngine, TorchEngine
+from mmretrieval.errors import UnreadableError, UserError
+from mmretrieval.files import StrPath
+from mmretrieval.models.checkpoint import Checkpoint
+from mmretrieval.models.devices import choose_device
+from mmretrieval.models.names import DEFAULT_MODEL, find_checkpoint
+from mmretrieval.progress import progress
+
+if TYPE_CHECKING:
+    from mmretrieval.data.pictures import PictureLike
+    from mmretrieval.models.dual_encoder import DualEncoder
+
+log = logging.getLogger(__name__)
+
+P = TypeVar("P", bound="PictureLike")
+
+MAX_TEXT_LENGTH = 10_000
+"""Characters of a text that are tokenized. It is far more than any model's context holds."""
+_TEXTS_AT_ONCE = 8192
+
+
+class Model:
+    """Made by `load_model`. Several threads may use one model."""
+
+    def __init__(self, name: str, engine: CheckpointEngine | TorchEngine, checkpoint: Checkpoint | None = None) -> None:
+        self.name = name
+        self.spec = engine.spec
+        self._engine = engine
+        self._checkpoint = checkpoint
+
+    @classmethod
+    def from_checkpoint(cls, checkpoint: Checkpoint, *, device: str | None = None, exact: bool = False) -> Self:
+        return cls(checkpoint.name, CheckpointEngine(checkpoint, choose_device(device), exact=exact), checkpoint)
+
+    @classmethod
+    def from_encoder(cls, encoder: "DualEncoder", *, exact: bool = False) -> Self:
+        """A view of a torch model, to evaluate it while it trains. The caller puts it in evaluation mode."""
+        return cls("in training", TorchEngine(encoder, exact=exact))
+
+    @property
+    def checkpoint(self) -> Checkpoint:
+        if self._checkpoint is None:
+            raise UserError("This model exists only in memory; save it and load the folder first.")
+        return self._checkpoint
+
+    @property
+    def dimension(self) -> int:
+        return self.spec.dimension
+
+    def encode_images(self, pictures: "Iterable[PictureLike]") -> np.ndarray:
+        """Paths, PIL images or files' bytes to float32 unit vectors [n, dimension]. An unreadable one is an error."""
+        if isinstance(pictures, str | bytes | os.PathLike) or not isinstance(pictures, Iterable):
+            raise TypeError("encode_images takes a list of pictures; write [picture] for one.")
+        vectors = []
+        for _, result in self._encode_each(list(pictures)):
+            if isinstance(result, UnreadableError):
+                raise result
+            vectors.append(result)
+        return np.array(vectors, dtype=np.float32).reshape(-1, self.dimension)
+
+    def encode_samples(self, samples: Sequence[Sample], skips: Skips) -> tuple[list[Sample], np.ndarray]:
+        """The readable samples, and their vectors [n, dimension]."""
+        encoded = list(self.stream_samples(samples, skips))
+        skips.finish(len(encoded))
+        return [sample for sample, _ in encoded], np.array([vector for _, vector in encoded])
+
+    def stream_samples(self, samples: Iterable[Sample], skips: Skips) -> Iterator[tuple[Sample, np.ndarray]]:
+        """Each readable sample with its vector, in order and in bounded memory. A list gets a progress bar."""
+        for sample, result in self._encode_each(samples):
+            if isinstance(result, UnreadableError):
+                skips.add_error(result)
+            else:
+                yield sample, result
+
+    def encode_texts(self, texts: Iterable[str]) -> np.ndarray:
+        """Texts to float32 unit vectors [n, dimension]. Logs a warning if the model cannot read all of them."""
+        if isinstance(texts, str):
+            raise TypeError("encode_texts takes a list of texts; write [text] for one.")
+        texts = list(texts)
+        vectors = np.empty((len(texts), self.dimension), dtype=np.float32)
+        # Batches of similar length leave little padding to compute.
+        order = sorted(range(len(texts)), key=lambda row: len(texts[row]))
+        for rows in batched(progress("Texts", order, unit="texts", leave=False), self._engine.text.batch_size):
+            vectors[rows] = self._engine.text(self._tokenize([texts[row] for row in rows]))
+        for caveat in self.caveats(texts):
+            log.warning("%s", caveat)
+        return vectors
+
+    def caveats(self, texts: Sequence[str]) -> list[str]:
+        """What a person should be told about how this model reads these texts."""
+        found = []
+        if self.spec.english_only and (foreign := next(filter(_has_other_script, texts), None)):
+            found.append(
+                f"The model {self.name} understands only English, so its results for {foreign[:40]!r} mean little; "
+                "the model quality is multilingual."
+            )
+        if cut := sum(map(self._count_cut, batched(texts, _TEXTS_AT_ONCE))):
+            which = "the text" if len(texts) == 1 else f"{cut:,} of the {len(texts):,} texts"
+            found.append(f"The model reads {self.spec.context_length} tokens, so the end of {which} is ignored.")
+        return found
+
+    def warm_up(self) -> None:
+        """Loads both towers now, so that no later call has to wait for one."""
+        _ = self._engine.image, self._engine.text
+
+    def _tokenize(self, texts: Sequence[str]) -> np.ndarray:
+        # Tokenizers refuse the lone surrogates that stand for a command line's or a file name's odd bytes.
+        return self._engine.text.tokenize([text[:MAX_TEXT_LENGTH].encode(errors="replace").decode() for text in texts])
+
+    def _count_cut(self, texts: Sequence[str]) -> int:
+        """A text has filled the context if one more word changes none of its tokens."""
+        long = [text for text in texts if len(text.encode(errors="replace")) > self.spec.context_length - 2]
+        if not long:
+            return 0
+        return int((self._tokenize(long) == self._tokenize([f"{text} x" for text in long])).all(axis=1).sum())
+
+    def _encode_each(self, pictures: Iterable[P]) -> Iterator[tuple[P, np.ndarray | UnreadableError]]:
+        """Each worker decodes a batch and then runs it, so that decoding and the model overlap on every core."""
+        from mmretrieval.data.pictures import read_picture
+        from mmretrieval.models.preprocess import fit_picture
+
+        def encode(batch: list[P]) -> list[tuple[P, np.ndarray | UnreadableError]]:
+            results = [attempt(load, picture) for picture in batch]
+            if readable := [pixels for pixels in results if isinstance(pixels, np.ndarray)]:
+                vectors = iter(tower(readable))
+                results = [next(vectors) if isinstance(result, np.ndarray) else result for result in results]
+            return list(zip(batch, results, strict=True))
+
+        def load(picture: P) -> np.ndarray:
+            return fit_picture(read_picture(picture, at_least=tower.decode_at_least), self.spec.preprocess)
+
+        tower = self._engine.image
+        total = len(pictures) if isinstance(pictures, Sequence) else None
+        batch_size = min(tower.batch_size, -(-total // core_count())) if total else tower.batch_size
+        with progress("Pictures", total=total, unit="pictures", disable=not total, leave=False) as bar:
+            for results in map_ahead(encode, batched(pictures, batch_size)):
+                bar.update(len(results))
+                yield from results
+
+
+ModelLike = Model | StrPath
+
+
+def load_model(model: ModelLike = DEFAULT_MODEL, *, device: str | None = None, exact: bool = False) -> Model:
+    """Loads `quality`, `fast`, an open_clip `ARCH/TAG` or `hf-hub:` name, a transformers id, or a model folder.
+
+    `exact` runs it in float32 in its own library, on pictures decoded whole. A `Model` is returned as it is.
+    """
+    if isinstance(model, Model):
+        return model
+    return Model.from_checkpoint(find_checkpoint(model), device=device, exact=exact)
+
+
+def _has_other_script(text: str) -> bool:
+    letters = (char for char in text[:MAX_TEXT_LENGTH] if char.isalpha() and char > "ʯ")
+    return not text.isascii() and any("LATIN" not in unicodedata.name(char, "") for char in letters)

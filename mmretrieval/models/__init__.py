@@ -1,0 +1,1 @@
+"""A torch-free description of a model, and the two torch back ends, which are imported on demand."""

@@ -1,0 +1,103 @@
+"""A model folder, and the fingerprint of what is in it."""
+
+import hashlib
+import json
+import shutil
+from dataclasses import dataclass
+from fnmatch import fnmatch
+from functools import cached_property
+from pathlib import Path
+from typing import TYPE_CHECKING, Literal
+
+from mmretrieval.cache import cached, read_json
+from mmretrieval.errors import UserError, reason
+from mmretrieval.files import stamp
+
+if TYPE_CHECKING:
+    from mmretrieval.models.dual_encoder import DualEncoder
+
+Library = Literal["open_clip", "transformers"]
+
+OPEN_CLIP_CONFIG = "open_clip_config.json"
+SETTINGS_FILES = (
+    *(OPEN_CLIP_CONFIG, "config.json", "preprocessor_config.json", "processor_config.json", "*.index.json"),
+    *("tokenizer*.json", "special_tokens_map.json", "added_tokens.json", "vocab.*", "merges.txt", "*.model"),
+)
+WEIGHT_FILES: dict[Library, tuple[str, ...]] = {
+    "open_clip": ("open_clip*.safetensors", "open_clip*.bin", "model.safetensors"),
+    "transformers": ("model*.safetensors", "pytorch_model*.bin"),
+}
+"""In order of preference."""
+
+
+def library_of(folder: Path) -> Library | None:
+    if (folder / OPEN_CLIP_CONFIG).is_file():
+        return "open_clip"
+    return "transformers" if (folder / "config.json").is_file() else None
+
+
+@dataclass(frozen=True)
+class Checkpoint:
+    """A folder that open_clip or transformers can load."""
+
+    name: str
+    """What the user called it."""
+    folder: Path
+    hub_name: str | None = None
+    """A name that fetches these same files again. None for a user's folder."""
+
+    @property
+    def library(self) -> Library:
+        if library := library_of(self.folder):
+            return library
+        raise UserError(
+            f"{self.name} is not a model: it has neither {OPEN_CLIP_CONFIG} nor config.json; "
+            "name the folder that has, such as the model folder of a training run."
+        )
+
+    @property
+    def files(self) -> list[Path]:
+        """The files that decide the model's vectors."""
+        present = sorted(self.folder.iterdir())
+        for pattern in WEIGHT_FILES[self.library]:
+            if any(fnmatch(file.name, pattern) for file in present):
+                return [
+                    file for file in present if any(fnmatch(file.name, kind) for kind in (pattern, *SETTINGS_FILES))
+                ]
+        raise UserError(f"The model {self.name} has no weights file ({WEIGHT_FILES[self.library][0]}); copy it again.")
+
+    @cached_property
+    def fingerprint(self) -> str:
+        """A hash of weights, architecture, preprocessing and tokenizer. Files are read again only if they change."""
+        files = self.files
+
+        def write(entry: Path) -> None:
+            total = hashlib.sha256()
+            for file in files:
+                with file.open("rb") as stream:
+                    total.update(file.name.encode() + b"\0" + hashlib.file_digest(stream, "sha256").digest())
+            entry.write_text(json.dumps(total.hexdigest()))
+
+        key = [(str(file), stamp(file)) for file in files]
+        return cached("fingerprints", key, write, read_json)
+
+    def copy_to(self, folder: Path) -> None:
+        folder.mkdir()
+        for file in self.files:
+            shutil.copyfile(file, folder / file.name)
+
+    def load(self) -> "DualEncoder":
+        """The torch model, in float32 on the CPU, in evaluation mode. Every weight comes from the folder."""
+        library, _ = self.library, self.files
+        try:
+            if library == "open_clip":
+                from mmretrieval.models.open_clip_encoder import OpenClipEncoder
+
+                return OpenClipEncoder.from_folder(self.folder).eval()
+            from mmretrieval.models.transformers_encoder import TransformersEncoder
+
+            return TransformersEncoder.from_folder(self.folder).eval()
+        except Exception as error:  # Each library has its own exceptions for damaged or foreign files.
+            raise UserError(
+                f"Cannot load the model {self.name} ({reason(error)}); it must be a whole CLIP or SigLIP checkpoint."
+            ) from error

@@ -1,0 +1,54 @@
+import os
+
+import hypothesis
+import pytest
+import tiny
+
+hypothesis.settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=40, database=None)
+hypothesis.settings.load_profile("seeded")
+
+
+@pytest.fixture(scope="session", autouse=True)
+def cache(tmp_path_factory):
+    """Tests, and the processes that they start, never touch the user's cache."""
+    folder = tmp_path_factory.mktemp("cache")
+    os.environ["MMRETRIEVAL_CACHE"] = str(folder)
+    return folder
+
+
+@pytest.fixture(scope="session")
+def open_clip_folder(tmp_path_factory):
+    return tiny.save_open_clip(tmp_path_factory.mktemp("models") / "open_clip")
+
+
+@pytest.fixture(scope="session")
+def clip_folder(tmp_path_factory):
+    return tiny.save_transformers_clip(tmp_path_factory.mktemp("models") / "clip")
+
+
+@pytest.fixture(scope="session")
+def siglip_folder(tmp_path_factory):
+    return tiny.save_siglip(tmp_path_factory.mktemp("models") / "siglip")
+
+
+@pytest.fixture(scope="session", params=["open_clip", "clip", "siglip"])
+def model_folder(request):
+    """A tiny model of each kind in turn."""
+    return request.getfixturevalue(f"{request.param}_folder")
+
+
+@pytest.fixture(scope="session")
+def model(open_clip_folder):
+    from mmretrieval import load_model
+
+    return load_model(open_clip_folder)
+
+
+@pytest.fixture
+def photos(tmp_path):
+    """A folder of twelve different pictures, `00.jpg` to `11.jpg`."""
+    folder = tmp_path / "photos"
+    folder.mkdir()
+    for seed in range(12):
+        tiny.picture(seed).save(folder / f"{seed:02d}.jpg")
+    return folder
