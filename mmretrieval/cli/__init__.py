@@ -1,0 +1,1 @@
+"""Flags and printing only. Commands import what they need when they run, so that `--help` answers at once."""

@@ -1,0 +1,1 @@
+"""The store, FAISS, and keeping in step with the sources."""

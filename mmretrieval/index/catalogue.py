@@ -1,0 +1,162 @@
+"""The SQLite file that says which pictures an index holds, and which vector belongs to each."""
+
+import json
+import os
+import sqlite3
+import threading
+from collections.abc import Iterable, Sequence
+from contextlib import closing
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from mmretrieval.data.sample import Location, Sample
+from mmretrieval.errors import UserError, reason
+
+FORMAT_VERSION = 1
+
+# Paths are BLOBs, because file names need not be valid text.
+_SCHEMA = f"""
+PRAGMA user_version = {FORMAT_VERSION};
+CREATE TABLE settings (name TEXT PRIMARY KEY, value);
+CREATE TABLE vectors (row INTEGER PRIMARY KEY, digest BLOB NOT NULL UNIQUE);
+CREATE TABLE pictures (
+    id INTEGER PRIMARY KEY AUTOINCREMENT, path BLOB NOT NULL UNIQUE, source BLOB NOT NULL,
+    row INTEGER NOT NULL REFERENCES vectors, stamp TEXT NOT NULL,
+    file BLOB NOT NULL, offset INTEGER, size INTEGER, details TEXT NOT NULL
+);
+CREATE INDEX pictures_by_row ON pictures (row);
+CREATE INDEX pictures_by_source ON pictures (source);
+CREATE TABLE skipped (path BLOB PRIMARY KEY, source BLOB NOT NULL, reason TEXT NOT NULL);
+"""
+_ENTRY = "SELECT id, row, path, file, offset, size, details FROM pictures"
+
+
+class Entry(NamedTuple):
+    id: int
+    row: int
+    """Its vector's position. Copies of one file share it."""
+    sample: Sample
+
+
+class Addition(NamedTuple):
+    sample: Sample
+    source: str
+    stamp: str
+    digest: bytes
+
+
+def details(sample: Sample) -> str:
+    fields = {"captions": sample.captions, "label": sample.label, "metadata": sample.metadata}
+    present = {name: value for name, value in fields.items() if value}
+    return json.dumps(present, default=str) if present else "{}"
+
+
+class Catalogue:
+    """Any thread may read. Each method that writes is one transaction."""
+
+    def __init__(self, file: Path) -> None:
+        self._file = file
+        self._turn = threading.Lock()
+        self._db = sqlite3.connect(f"{file.as_uri()}?mode=rw", uri=True, timeout=60, check_same_thread=False)
+        [(version,)] = self._query("PRAGMA user_version")
+        if version > FORMAT_VERSION:
+            raise UserError(
+                f"The index {file.parent} has format {version}, which is newer than this mmretrieval; upgrade it."
+            )
+        self.settings: dict[str, Any] = dict(self._query("SELECT name, value FROM settings"))
+
+    @staticmethod
+    def create(file: Path, settings: dict[str, Any]) -> None:
+        with closing(sqlite3.connect(file)) as db, db:
+            db.executescript(_SCHEMA)
+            db.executemany("INSERT INTO settings VALUES (?, ?)", settings.items())
+
+    def close(self) -> None:
+        self._db.close()
+
+    def picture_count(self) -> int:
+        return self._query("SELECT count(*) FROM pictures")[0][0]
+
+    def vector_count(self) -> int:
+        return self._query("SELECT coalesce(max(row) + 1, 0) FROM vectors")[0][0]
+
+    def has_vector(self, digest: bytes) -> bool:
+        return bool(self._query("SELECT 1 FROM vectors WHERE digest = ?", digest))
+
+    def sources(self) -> list[str]:
+        return [os.fsdecode(source) for (source,) in self._query("SELECT DISTINCT source FROM pictures")]
+
+    def skipped(self) -> dict[str, str]:
+        return {os.fsdecode(path): why for path, why in self._query("SELECT path, reason FROM skipped ORDER BY path")}
+
+    def by_id(self, picture_id: int) -> Entry | None:
+        return next(iter(self._entries("id = ?", picture_id)), None) if 0 <= picture_id < 1 << 63 else None
+
+    def by_path(self, path: str) -> Entry | None:
+        return next(iter(self._entries("path = ?", os.fsencode(path))), None)
+
+    def by_rows(self, rows: Sequence[int]) -> list[Entry]:
+        """The pictures that have these vectors, oldest entry first."""
+        return self._entries("row IN (SELECT value FROM json_each(?)) ORDER BY id", json.dumps(rows))
+
+    def first(self, count: int) -> list[Entry]:
+        return self._entries("1 ORDER BY id LIMIT ?", count)
+
+    def states(self, source: str) -> dict[str, tuple[str, str]]:
+        """The stamp and the details of each picture that came from this source."""
+        rows = self._query("SELECT path, stamp, details FROM pictures WHERE source = ?", os.fsencode(source))
+        return {os.fsdecode(path): (stamp, text) for path, stamp, text in rows}
+
+    def count_lost(self, paths: Iterable[str]) -> int:
+        """How many vectors no picture would have any more without these. A file that only moved is not lost."""
+        gone = {entry.id: entry.row for entry in map(self.by_path, paths) if entry}
+        rows = set(gone.values())
+        return len(rows - {entry.row for entry in self.by_rows(list(rows)) if entry.id not in gone})
+
+    def add(self, first_row: int, digests: Sequence[bytes], additions: Sequence[Addition]) -> None:
+        """Records new vectors, stored from `first_row` on, and pictures whose vectors are now known."""
+        pictures = []
+        for sample, source, stamp, digest in additions:
+            file, offset, size = sample.location
+            pictures.append(
+                (*map(os.fsencode, (sample.path, source, file)), offset, size, stamp, details(sample), digest)
+            )
+        with self._turn, self._db:
+            self._db.executemany("INSERT INTO vectors VALUES (?, ?)", enumerate(digests, first_row))
+            self._db.executemany(
+                "INSERT OR REPLACE INTO pictures (path, source, file, offset, size, stamp, details, row) "
+                "VALUES (?, ?, ?, ?, ?, ?, ?, (SELECT row FROM vectors WHERE digest = ?))",
+                pictures,
+            )
+
+    def remove(self, paths: Iterable[str]) -> None:
+        with self._turn, self._db:
+            self._db.executemany("DELETE FROM pictures WHERE path = ?", ((os.fsencode(path),) for path in paths))
+
+    def set_skipped(self, sources: Iterable[str], skipped: Iterable[tuple[str, str, str]]) -> None:
+        """Replaces what these sources had skipped with rows of (path, source, reason)."""
+        rows = (
+            (os.fsencode(path), os.fsencode(source), why.encode(errors="replace").decode())
+            for path, source, why in skipped
+        )
+        with self._turn, self._db:
+            self._db.executemany("DELETE FROM skipped WHERE source = ?", ((os.fsencode(name),) for name in sources))
+            self._db.executemany("INSERT OR REPLACE INTO skipped VALUES (?, ?, ?)", rows)
+
+    def _entries(self, condition: str, *values: object) -> list[Entry]:
+        entries = []
+        for picture_id, row, path, file, offset, size, text in self._query(f"{_ENTRY} WHERE {condition}", *values):
+            fields = json.loads(text)
+            location = Location(os.fsdecode(file), offset, size)
+            captions = tuple(fields.pop("captions", ()))
+            entries.append(Entry(picture_id, row, Sample(os.fsdecode(path), location, captions, **fields)))
+        return entries
+
+    def _query(self, statement: str, *values: object) -> list[Any]:
+        try:
+            with self._turn:
+                return self._db.execute(statement, values).fetchall()
+        except sqlite3.DatabaseError as error:
+            raise UserError(
+                f"Cannot read {self._file} ({reason(error)}); restore the index, or build a new one."
+            ) from error
