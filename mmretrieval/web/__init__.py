@@ -1,0 +1,3 @@
+"""The page and the HTTP API."""
+
+DEFAULT_PORT = 7860
