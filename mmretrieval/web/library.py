@@ -1,6 +1,7 @@
 """An index as the page and the API use it: requests in, answers out."""
 
 import threading
+from contextlib import nullcontext
 from functools import lru_cache
 
 import numpy as np
@@ -52,14 +53,15 @@ class Library:
         return SearchAnswer(hits=hits)
 
     def search(self, request: SearchRequest) -> SearchAnswer:
-        hits = self._index.search(request.text, vector=self._picture_vector(request), top=request.top)
+        picture = self._picture(request)
+        with nullcontext() if picture is None else self._decoding:
+            hits = self._index.search(request.text, image=picture, vector=request.vector, top=request.top)
         results = [Result.model_validate(hit, from_attributes=True) for hit in hits]
         return SearchAnswer(hits=results, notices=self._model.caveats([request.text]))
 
     def classify(self, request: ClassifyRequest) -> ClassifyAnswer:
-        vector = self._picture_vector(request)
-        if vector is None:
-            raise UserError("There is nothing to classify; give a picture.")
+        picture = self._picture(request)
+        vector = self._given_vector(request.vector) if picture is None else self._encode(picture)
         guesses = self._classifier(tuple(request.labels), tuple(request.templates)).rank(vector, request.top)
         return ClassifyAnswer(guesses=guesses, notices=self._model.caveats([*request.labels, *request.templates]))
 
@@ -79,16 +81,18 @@ class Library:
         with self._decoding:
             return rendition.jpeg()
 
-    def _picture_vector(self, request: PictureRequest) -> np.ndarray | None:
+    def _picture(self, request: PictureRequest) -> bytes | Sample | None:
         if sum(part is not None for part in (request.image, request.like, request.vector)) > 1:
             raise UserError("There is more than one picture; give only one of image, like and vector.")
-        if request.vector is not None:
-            length = np.linalg.norm(request.vector)
-            if len(request.vector) != self._model.dimension or not 0 < length < np.inf:
-                raise UserError(f"The vector does not fit; give {self._model.dimension} numbers, not all zero.")
-            return np.divide(request.vector, length)
-        picture = request.image if request.like is None else self.sample(request.like)
-        return None if picture is None else self._encode(picture)
+        return request.image if request.like is None else self.sample(request.like)
+
+    def _given_vector(self, vector: list[float] | None) -> np.ndarray:
+        if vector is None:
+            raise UserError("There is nothing to classify; give a picture.")
+        length = np.linalg.norm(vector)
+        if len(vector) != self._model.dimension or not 0 < length < np.inf:
+            raise UserError(f"The vector does not fit; give {self._model.dimension} numbers, not all zero.")
+        return np.divide(vector, length)
 
     def _encode(self, picture: bytes | Sample) -> np.ndarray:
         with self._decoding:

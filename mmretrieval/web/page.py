@@ -1,6 +1,6 @@
 """The Gradio page: a tab to search in, and a tab to classify in."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from functools import partial
 from pathlib import PurePath
 from typing import Any, TypeVar
@@ -35,6 +35,22 @@ _READ_ADDRESS = """() => {
 _DIRECT: dict[str, Any] = {"queue": False, "show_progress": "hidden", "trigger_mode": "always_last"}
 
 
+def create_theme() -> gr.themes.Base:
+    """With the system's fonts, so that the page fetches none, and with greys that can be read."""
+    theme = gr.themes.Base(
+        primary_hue="indigo", radius_size="lg", font=["system-ui", "sans-serif"], font_mono=["monospace"]
+    )
+    return theme.set(
+        body_text_color_subdued="*neutral_500",
+        body_text_color_subdued_dark="*neutral_400",
+        input_placeholder_color="*neutral_500",
+        input_placeholder_color_dark="*neutral_400",
+        input_background_fill_dark="*neutral_900",
+        button_primary_background_fill="*primary_600",
+        stat_background_fill="*primary_500",
+    )
+
+
 def create_page(library: Library) -> gr.Blocks:
     with gr.Blocks(title="mmretrieval", analytics_enabled=False, fill_width=True) as page:
         markup(render("masthead", model=PurePath(library.health().model).name))
@@ -50,7 +66,7 @@ def _search_tab(library: Library, page: gr.Blocks) -> None:
         picture = picture_box("Search by picture", elem_id="search-picture", scale=0, min_width=0)
         text = gr.Textbox(
             label="Search text",
-            placeholder="Describe a picture, or drop one here",
+            placeholder="Describe or drop a picture",
             max_lines=1,
             max_length=MAX_TEXT_LENGTH,
             autofocus=True,
@@ -94,7 +110,8 @@ def _results(library: Library, text: str | None, picture: Picture | None, count:
 def _classify_tab(library: Library, tab: gr.Tab) -> None:
     first = next(({"like": hit.id} for hit in library.browse(1).hits), None)
     with gr.Row(elem_id="classify"):
-        picture = picture_box("Choose, drop or paste a picture", first, elem_id="classify-picture", min_width=280)
+        with gr.Column(min_width=280):
+            picture = picture_box("Choose, drop or paste a picture", first, elem_id="classify-picture")
         with gr.Column(min_width=280):
             labels = gr.Textbox(
                 _FIRST_LABELS, label="Labels or whole prompts, one a line", lines=8, max_lines=16, elem_id="labels"
@@ -103,7 +120,7 @@ def _classify_tab(library: Library, tab: gr.Tab) -> None:
         with gr.Column(min_width=280):
             chart = gr.Label(show_label=False, elem_id="chart")
             notices = markup(elem_id="classify-notices")
-    triggers: Sequence[Any] = [tab.select, picture.input, labels.submit, button.click]
+    triggers = [tab.select, picture.input, labels.submit, button.click]
     gr.on(triggers, partial(_chart, library), [picture, labels], [chart, notices], api_name="classify", **_DIRECT)
 
 

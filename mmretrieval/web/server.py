@@ -19,7 +19,7 @@ from mmretrieval.web.api import NO_TELEMETRY, create_api
 from mmretrieval.web.components import ASSETS
 from mmretrieval.web.guard import Guard, refuse_files
 from mmretrieval.web.library import Library
-from mmretrieval.web.page import create_page
+from mmretrieval.web.page import create_page, create_theme
 
 log = logging.getLogger(__name__)
 
@@ -78,7 +78,7 @@ def create_app(index: Index) -> FastAPI:
         app,
         create_page(library),
         "/",
-        theme=gr.themes.Base(primary_hue="indigo", radius_size="lg", font=["system-ui", "sans-serif"]),
+        theme=create_theme(),
         css_paths=ASSETS / "page.css",
         favicon_path=str(ASSETS / "icon.svg"),
         footer_links=[],
