@@ -33,38 +33,42 @@ class _Request(BaseModel):
 
 
 class PictureRequest(_Request):
-    image: Base64Bytes | None = Field(None, description="A picture's file in base64. Never a path or a URL.")
-    like: int | None = Field(None, description="The id of an indexed picture.")
-    vector: list[float] | None = Field(None, description="A vector from the index's model.")
+    image: Base64Bytes | None = Field(default=None, description="A picture's file in base64. Never a path or a URL.")
+    like: int | None = Field(default=None, description="The id of an indexed picture.")
+    vector: list[float] | None = Field(default=None, description="A vector from the index's model.")
 
 
 class SearchRequest(PictureRequest):
     text: Text = ""
-    top: int = Field(10, ge=1, le=MAX_RESULTS)
+    top: int = Field(default=10, ge=1, le=MAX_RESULTS)
 
 
 class ClassifyRequest(PictureRequest):
     labels: list[Text] = Field(max_length=MAX_LABELS, description="Labels or whole prompts.")
-    templates: list[Text] = Field([], max_length=10, description="Prompts with {} for the label; they are averaged.")
-    top: int = Field(10, ge=1, le=MAX_LABELS)
+    templates: list[Text] = Field(
+        default=[], max_length=10, description="Prompts with {} for the label; they are averaged."
+    )
+    top: int = Field(default=10, ge=1, le=MAX_LABELS)
 
 
 class EmbedRequest(_Request):
-    texts: list[Text] = Field([], max_length=256)
-    images: list[Base64Bytes] = Field([], max_length=32, description="Pictures' files in base64.")
+    texts: list[Text] = Field(default=[], max_length=256)
+    images: list[Base64Bytes] = Field(default=[], max_length=32, description="Pictures' files in base64.")
 
 
 class Result(BaseModel):
     id: int
     path: Legible
-    score: float | None = Field(None, description="The cosine between the query and the picture.")
+    score: float | None = Field(default=None, description="The cosine between the query and the picture.")
     captions: list[Legible]
     label: Legible | None
-    copies: list[Legible] = Field([], description="The paths of other files with the same content.")
+    copies: list[Legible] = Field(default=[], description="The paths of other files with the same content.")
 
 
 class _Answer(BaseModel):
-    notices: list[Legible] = Field([], description="What a person should know about how the model read the text.")
+    notices: list[Legible] = Field(
+        default=[], description="What a person should know about how the model read the text."
+    )
 
 
 class SearchAnswer(_Answer):

@@ -66,7 +66,7 @@ def _search_tab(library: Library, page: gr.Blocks) -> None:
         picture = picture_box("Search by picture", elem_id="search-picture", scale=0, min_width=0)
         text = gr.Textbox(
             label="Search text",
-            placeholder="Describe or drop a picture",
+            placeholder="Words, or a picture",
             max_lines=1,
             max_length=MAX_TEXT_LENGTH,
             autofocus=True,
