@@ -6,11 +6,12 @@ from collections.abc import Iterator, Sequence
 from itertools import islice
 from pathlib import Path
 
-from braceexpand import UnbalancedBracesError, braceexpand
+from braceexpand import braceexpand
 
 from mmretrieval.data.folders import picture_sample, read_folder
-from mmretrieval.data.formats import is_picture, is_shard, is_table
+from mmretrieval.data.formats import is_litter, is_picture, is_shard, is_table
 from mmretrieval.data.listings import read_listing
+from mmretrieval.data.remote import glob_remote, is_remote
 from mmretrieval.data.sample import Sample, Skips
 from mmretrieval.data.shards import read_shard
 from mmretrieval.errors import UserError
@@ -38,15 +39,16 @@ def read_samples(source: Source, skips: Skips) -> list[Sample]:
     return list(samples.values())
 
 
-def source_parts(source: Source) -> list[str]:
-    """The paths and patterns in a source, made absolute."""
+def source_parts(source: Source, *, urls: bool = False) -> list[str]:
+    """The paths and patterns in a source, made absolute. URLs are refused unless `urls` is set."""
     names = [os.fspath(name) for name in ([source] if isinstance(source, str | os.PathLike) else source)]
     parts = [part for name in names for part in ([name] if os.path.lexists(name) else name.split("::"))]
     if not parts or not all(parts):
         raise UserError("A source is blank; give a picture, a folder, a table or shards.")
-    if remote := next((part for part in parts if "://" in part or part.startswith("pipe:")), None):
+    if remote := next((part for part in parts if (is_remote(part) and not urls) or part.startswith("pipe:")), None):
         raise UserError(f"{remote} is not a local path; download it first.")
-    return [os.path.abspath(os.path.expanduser(part)) for part in parts]  # noqa: PTH100, PTH111 - keeps links' names
+    # Not `resolve`, so that links keep their names.
+    return [part if is_remote(part) else os.path.abspath(os.path.expanduser(part)) for part in parts]  # noqa: PTH100, PTH111
 
 
 def expand(part: str) -> list[Path]:
@@ -55,14 +57,8 @@ def expand(part: str) -> list[Path]:
         return [Path(part)]
     # Only the rest is a pattern: the folders that lead to it may have brackets or braces in their names.
     base = next(parent for parent in Path(part).parents if os.path.lexists(parent))
-    try:
-        patterns = list(islice(braceexpand(os.path.relpath(part, base), escape=False), MAX_BRACE_NAMES + 1))
-    except UnbalancedBracesError:
-        patterns = [os.path.relpath(part, base)]
-    if len(patterns) > MAX_BRACE_NAMES:
-        raise UserError(f"{part} stands for more than {MAX_BRACE_NAMES:,} names; narrow the range in its braces.")
     paths = []
-    for pattern in patterns:
+    for pattern in _expand_braces(os.path.relpath(part, base)):
         matches = sorted(glob.glob(pattern, root_dir=base, recursive=True))  # noqa: PTH207 - leaves out hidden files
         if not matches:
             raise UserError(f"{base / pattern} does not exist; check the path.")
@@ -70,6 +66,30 @@ def expand(part: str) -> list[Path]:
     # `photos/*` means the pictures and folders there, and not their caption files too.
     media = [path for path in paths if is_picture(path.name) or is_shard(path.name) or path.is_dir()]
     return media or paths
+
+
+def shard_names(part: str) -> list[str] | None:
+    """The shards that one part stands for, with none of them opened. None if it holds anything else."""
+    if is_remote(part):
+        return [url for pattern in _expand_braces(part) for url in glob_remote(pattern)]
+    names = []
+    for path in expand(part):
+        inside = [file for file in sorted(path.iterdir()) if not is_litter(file.name)] if path.is_dir() else [path]
+        shards = [str(file) for file in inside if is_shard(file.name)]
+        if not shards or (path.is_dir() and any(is_picture(file.name) for file in path.rglob("*"))):
+            return None
+        names += shards
+    return names
+
+
+def _expand_braces(pattern: str) -> list[str]:
+    try:
+        names = list(islice(braceexpand(pattern, escape=False), MAX_BRACE_NAMES + 1))
+    except ValueError:  # The braces do not pair up, so they are just characters.
+        return [pattern]
+    if len(names) > MAX_BRACE_NAMES:
+        raise UserError(f"{pattern} stands for more than {MAX_BRACE_NAMES:,} names; narrow the range in its braces.")
+    return names
 
 
 def _read_path(path: Path, skips: Skips) -> Iterator[Sample]:

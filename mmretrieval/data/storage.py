@@ -4,10 +4,13 @@ import gzip
 import hashlib
 import shutil
 import zlib
+from collections.abc import Callable
+from io import BufferedReader
 from pathlib import Path
 from typing import BinaryIO
 
 from mmretrieval.cache import GIB, cached
+from mmretrieval.data.remote import download, is_remote, remote_stamp
 from mmretrieval.data.sample import Sample
 from mmretrieval.errors import UnreadableError, UserError, reason
 from mmretrieval.files import stamp
@@ -28,8 +31,12 @@ class DamagedShardError(UserError):
 
 
 def open_shard(shard: str) -> BinaryIO:
-    """The shard as a seekable tar. A gzipped one is unpacked into the cache first."""
-    file = Path(shard).open("rb")  # noqa: SIM115 - the caller closes it
+    """The shard as a seekable tar. A remote one is fetched into the cache first, and a gzipped one unpacked there."""
+    if is_remote(shard):
+        key: object = (shard, remote_stamp(shard))
+        file = _spooled(key, lambda spool: download(shard, spool))
+    else:
+        key, file = (shard, stamp(shard)), Path(shard).open("rb")  # noqa: SIM115 - the caller closes it
     if file.peek(2)[:2] != _GZIP_MAGIC:
         return file
 
@@ -41,7 +48,11 @@ def open_shard(shard: str) -> BinaryIO:
             raise DamagedShardError(shard, reason(error)) from error
 
     with file:
-        return cached("shards", (shard, stamp(shard)), unpack, lambda spool: spool.open("rb"), limit=SPOOL_LIMIT)
+        return _spooled((key, "unpacked"), unpack)
+
+
+def _spooled(key: object, write: Callable[[Path], None]) -> BufferedReader:
+    return cached("shards", key, write, lambda spool: spool.open("rb"), limit=SPOOL_LIMIT)
 
 
 def read_bytes(sample: Sample) -> bytes:
@@ -62,4 +73,8 @@ def read_bytes(sample: Sample) -> bytes:
 
 def content_digest(sample: Sample) -> bytes:
     """Sixteen bytes that are the same for copies of a file, wherever they are stored."""
-    return hashlib.sha256(read_bytes(sample)).digest()[:16]
+    return digest_of(read_bytes(sample))
+
+
+def digest_of(data: bytes) -> bytes:
+    return hashlib.sha256(data).digest()[:16]
