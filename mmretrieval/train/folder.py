@@ -1,0 +1,151 @@
+"""A run's folder. Every file in it is replaced whole or only appended to, so a kill at any moment loses no state."""
+
+import json
+import os
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from dataclasses import asdict, dataclass, field
+from pathlib import Path
+from typing import Any
+
+import safetensors.torch
+from filelock import FileLock, Timeout
+from torch import Tensor
+
+from mmretrieval.cache import read_json
+from mmretrieval.errors import UserError, reason
+from mmretrieval.files import StrPath, remove, staged
+from mmretrieval.models.dual_encoder import DualEncoder
+from mmretrieval.train.stream import Position
+from mmretrieval.train.validation import Verdict
+
+FORMAT_VERSION = 1
+
+
+@dataclass
+class Progress:
+    """How far a run has come. With the learner's state, it is a checkpoint."""
+
+    step: int = 0
+    positions: list[Position] = field(default_factory=list)
+    """Of each rank's stream."""
+    failures: int = 0
+    """Steps in a row that were not finite."""
+
+
+class RunFolder:
+    def __init__(self, path: StrPath) -> None:
+        self.path = Path(path).expanduser().absolute()
+        self.model = self.path / "model"
+        self.report = self.path / "report.html"
+        self._settings = self.path / "run.json"
+        self._metrics = self.path / "metrics.jsonl"
+        self._validations = self.path / "validations.json"
+        self._skipped = self.path / "skipped.json"
+        self._checkpoint = self.path / "checkpoint.safetensors"
+
+    def check(self, settings: Mapping[str, Any]) -> None:
+        """Refuses a folder that holds anything but a run with these settings. Writes nothing."""
+        used = self.path.exists() and (not self.path.is_dir() or any(self.path.glob("[!.]*")))
+        if not used:
+            return
+        stored = _read(self._settings, None)
+        if not isinstance(stored, dict) or "format_version" not in stored:
+            raise UserError(f"{self.path} is not empty; choose a new folder, so that nothing is overwritten.")
+        if not self._validations.exists():  # The run failed before it made anything.
+            return
+        for key, value in {"format_version": FORMAT_VERSION, **settings}.items():
+            if stored.get(key) != value:
+                raise UserError(
+                    f"{self.path} holds a different run, whose {key} is {stored.get(key)} and not {value}; "
+                    "repeat that run's command to resume it, or choose a new folder."
+                )
+
+    @contextmanager
+    def claim(self, settings: Mapping[str, Any]) -> Iterator[None]:
+        """Makes this process the folder's only writer."""
+        self.path.mkdir(parents=True, exist_ok=True)
+        try:
+            held = FileLock(self.path / ".lock").acquire(blocking=False)
+        except Timeout:
+            raise UserError(f"Another process is training in {self.path}; let it finish, or stop it first.") from None
+        with held:
+            self.check(settings)
+            for draft in self.path.glob(".*.partial"):
+                remove(draft)
+            if not self._validations.exists():
+                _write(self._settings, {"format_version": FORMAT_VERSION, **settings})
+            yield
+
+    def metrics(self) -> list[dict[str, Any]]:
+        """A kill may have cut the last line short."""
+        text = self._metrics.read_text() if self._metrics.exists() else ""
+        return [json.loads(line) for line in text.split("\n")[:-1]]
+
+    def append_metrics(self, figures: Mapping[str, Any]) -> None:
+        with self._metrics.open("a") as file:
+            file.write(json.dumps(figures) + "\n")
+
+    def rewind_metrics(self, step: int) -> None:
+        """Drops the steps after a checkpoint, which are about to be taken again."""
+        with staged(self._metrics) as draft:
+            draft.write_text("".join(json.dumps(line) + "\n" for line in self.metrics() if line["step"] <= step))
+
+    def verdicts(self) -> list[Verdict]:
+        return [Verdict(**fields) for fields in _read(self._validations, [])]
+
+    def add_verdict(self, verdict: Verdict) -> None:
+        _write(self._validations, [asdict(each) for each in (*self.verdicts(), verdict)])
+
+    def skipped(self) -> dict[str, str]:
+        return _read(self._skipped, {})
+
+    def add_skipped(self, reasons: Mapping[str, str]) -> None:
+        if reasons:
+            _write(self._skipped, self.skipped() | dict(reasons))
+
+    def save_model(self, encoder: DualEncoder) -> None:
+        """Only the weights' file differs from one save to the next, so file by file the folder stays a whole model."""
+        if not self._validations.exists():
+            remove(self.model)
+            with staged(self.model) as draft:
+                return encoder.save(draft)
+        draft = self.path / ".model.partial"
+        encoder.save(draft)
+        for file in draft.iterdir():
+            file.replace(self.model / file.name)
+        return draft.rmdir()
+
+    def save_checkpoint(self, progress: Progress, tensors: dict[str, Tensor]) -> None:
+        header = {"format_version": str(FORMAT_VERSION), "progress": json.dumps(asdict(progress))}
+        with staged(self._checkpoint) as draft:
+            safetensors.torch.save_file(tensors, draft, header)
+            with draft.open("r+b") as file:
+                os.fsync(file.fileno())  # A machine that loses power must not find the new name on an empty file.
+
+    def load_checkpoint(self) -> tuple[Progress, dict[str, Tensor]] | None:
+        if not self._checkpoint.exists():
+            return None
+        try:
+            with safetensors.safe_open(self._checkpoint, "pt") as file:
+                progress = Progress(**json.loads(file.metadata()["progress"]))
+            return progress, safetensors.torch.load_file(self._checkpoint)
+        except safetensors.SafetensorError as error:
+            raise UserError(
+                f"{self._checkpoint} is damaged ({reason(error)}); delete it to train from the first step."
+            ) from error
+
+    def drop_checkpoint(self) -> None:
+        remove(self._checkpoint)
+
+
+def _read(file: Path, default: Any) -> Any:
+    try:
+        return read_json(file) if file.exists() else default
+    except ValueError as error:
+        raise UserError(f"{file} is damaged ({reason(error)}); restore it, or choose a new folder.") from error
+
+
+def _write(file: Path, value: object) -> None:
+    with staged(file) as draft:
+        draft.write_text(json.dumps(value, indent=1))

@@ -1,0 +1,105 @@
+"""Training a model, from a recipe and a source to a run's folder."""
+
+import importlib.util
+from collections.abc import Iterator
+from contextlib import contextmanager, nullcontext
+from dataclasses import dataclass
+from pathlib import Path
+from tempfile import TemporaryDirectory
+from typing import Any
+
+from mmretrieval.data.sources import Source
+from mmretrieval.errors import UserError
+from mmretrieval.files import StrPath
+from mmretrieval.models.checkpoint import Checkpoint
+from mmretrieval.models.names import DEFAULT_MODEL, find_checkpoint
+from mmretrieval.train.folder import RunFolder
+from mmretrieval.train.loop import Loop, Recorder
+from mmretrieval.train.memory import reuse_freed_memory
+from mmretrieval.train.plan import Plan
+from mmretrieval.train.recipe import Recipe, load_recipe
+from mmretrieval.train.report import write_report
+from mmretrieval.train.team import join_team
+from mmretrieval.train.validation import ZeroShot, best_of
+
+
+@dataclass(frozen=True)
+class TrainReport:
+    model: Path
+    report: Path
+    steps: int
+    best_step: int
+    """The step of the saved model. 0 if none beat the start."""
+    before: dict[str, float]
+    after: dict[str, float]
+    skipped: dict[str, str]
+
+
+def train_model(
+    train_data: Source,
+    out: StrPath,
+    *,
+    recipe: Recipe | StrPath | None = None,
+    val_data: Source | None = None,
+    zeroshot: ZeroShot | None = None,
+    device: str | None = None,
+    **overrides: Any,
+) -> TrainReport:
+    """Trains, or resumes the same run, and leaves the best model in `out/model`.
+
+    `overrides` are keys of the recipe, such as `model="fast"` or `lr=1e-5`. With no `val_data`, a part of
+    `train_data` is held out. Under `torchrun`, every process calls this.
+    """
+    recipe, folder = load_recipe(recipe, **overrides), RunFolder(out)
+    if recipe.tensorboard and not importlib.util.find_spec("tensorboard"):
+        raise UserError("TensorBoard is not installed; run pip install tensorboard, or train without it.")
+    with join_team(device) as team:
+        plan = Plan.make(recipe, team, train_data, val_data, zeroshot)
+        with _starting_model(recipe) as start:
+            settings = plan.settings | {"starting_model": None if recipe.from_scratch else start.fingerprint[:12]}
+            folder.check(settings)
+            with folder.claim(settings) if team.is_leader else nullcontext():
+                _train(plan, start, folder)
+        team.wait()
+    verdicts = folder.verdicts()
+    best = best_of(verdicts)
+    return TrainReport(
+        folder.model, folder.report, plan.steps, best.step, verdicts[0].scores, best.scores, folder.skipped()
+    )
+
+
+def _train(plan: Plan, start: Checkpoint, folder: RunFolder) -> None:
+    leading = plan.team.is_leader
+    if plan.steps not in [verdict.step for verdict in folder.verdicts()]:
+        reuse_freed_memory()
+        with _tensorboard(folder) if plan.recipe.tensorboard and leading else nullcontext(lambda *_: None) as record:
+            Loop(plan, start, folder, record).run()
+    if leading:
+        write_report(folder, plan, start.name)
+        folder.drop_checkpoint()
+
+
+@contextmanager
+def _starting_model(recipe: Recipe) -> Iterator[Checkpoint]:
+    if not recipe.from_scratch:
+        yield find_checkpoint(recipe.model or DEFAULT_MODEL)
+        return
+    from mmretrieval.train.scratch import save_new_model
+
+    # The seed decides the weights, so every rank, and a run that resumes, makes the same model.
+    with TemporaryDirectory(prefix="mmretrieval-") as folder:
+        save_new_model(recipe, Path(folder))
+        yield Checkpoint("a new model", Path(folder))
+
+
+@contextmanager
+def _tensorboard(folder: RunFolder) -> Iterator[Recorder]:
+    from torch.utils.tensorboard import SummaryWriter
+
+    def record(step: int, figures: dict[str, Any]) -> None:
+        for name, value in figures.items():
+            if value is not None:
+                writer.add_scalar(name.replace("@", "_at_"), value, step)
+
+    with SummaryWriter(str(folder.path / "tensorboard")) as writer:
+        yield record
