@@ -3,12 +3,12 @@
 import hashlib
 import json
 import os
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from contextlib import suppress
 from pathlib import Path
 from typing import Any, TypeVar
 
-from mmretrieval.files import remove, size_on_disk, staged
+from mmretrieval.files import remove, size_on_disk, staged, stamp
 
 T = TypeVar("T")
 
@@ -55,6 +55,19 @@ def cached(
         if limit is not None:
             _trim(path, limit)
         return read(path)
+
+
+def fingerprint(files: Sequence[Path]) -> str:
+    """A hash of the files' names and contents. They are read again only after one of them has changed."""
+
+    def write(entry: Path) -> None:
+        total = hashlib.sha256()
+        for file in files:
+            with file.open("rb") as stream:
+                total.update(os.fsencode(file.name) + b"\0" + hashlib.file_digest(stream, "sha256").digest())
+        entry.write_text(json.dumps(total.hexdigest()))
+
+    return cached("fingerprints", [(file.name, file.stat().st_ino, stamp(file)) for file in files], write, read_json)
 
 
 def read_json(path: Path) -> Any:

@@ -7,7 +7,7 @@ import sys
 
 from typer import Typer
 
-from mmretrieval.cli import classify, data, evaluate, index
+from mmretrieval.cli import classify, data, evaluate, index, train, web
 from mmretrieval.cli.output import printable
 from mmretrieval.errors import UserError, reason
 
@@ -19,18 +19,28 @@ app = Typer(
     rich_markup_mode=None,
     context_settings={"help_option_names": ["--help", "-h"], "max_content_width": 120},
 )
-for command in (index.index, index.search, index.info, classify.classify, data.embed, data.pack):
+_COMMANDS = (
+    web.demo,
+    index.index,
+    index.search,
+    web.serve,
+    index.info,
+    classify.classify,
+    data.embed,
+    data.pack,
+    train.train,
+)
+for command in _COMMANDS:
     app.command()(command)
 app.add_typer(evaluate.app, name="eval")
 
 
 class _Notices(logging.Handler):
-    """Writes log lines to standard error, above any progress bar."""
+    """Writes log lines to standard error, in the place of any progress bar, which then draws itself again below."""
 
     def emit(self, record: logging.LogRecord) -> None:
-        from tqdm import tqdm
-
-        tqdm.write(printable(record.getMessage()), file=sys.stderr)
+        erase_bar = "\r\x1b[K" if sys.stderr.isatty() else ""
+        print(erase_bar + printable(record.getMessage()), file=sys.stderr)
 
 
 def main() -> None:

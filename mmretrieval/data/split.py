@@ -11,7 +11,7 @@ from mmretrieval.progress import progress
 
 def hold_out(samples: list[Sample], fraction: float, seed: int, skips: Skips) -> tuple[list[Sample], list[Sample]]:
     """Splits into (training, validation), in the samples' order. Copies of one file stay on the same side."""
-    digests = list(map_readable(content_digest, progress("Splitting", samples, unit="pictures", leave=False), skips))
+    digests = list(map_readable(content_digest, progress("Splitting", samples, unit="pictures"), skips))
     distinct = sorted({digest for _, digest in digests})
     if len(distinct) < 2:
         raise UserError("Holding out a validation part needs at least two different pictures; add more.")

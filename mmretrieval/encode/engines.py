@@ -1,9 +1,15 @@
 """Choosing how a model's towers run, and loading each only when it is needed."""
 
+import json
+import logging
+import platform
 from functools import cached_property
+from pathlib import Path
 from typing import TYPE_CHECKING
 
-from mmretrieval.cache import cached
+import numpy as np
+
+from mmretrieval.cache import GIB, cached, fingerprint, read_json
 from mmretrieval.encode.towers import ImageTower, TextTower
 from mmretrieval.models.checkpoint import Checkpoint
 from mmretrieval.models.spec import ModelSpec
@@ -11,7 +17,12 @@ from mmretrieval.models.spec import ModelSpec
 if TYPE_CHECKING:
     from mmretrieval.models.dual_encoder import DualEncoder
 
-_SPEC_VERSION = 1
+log = logging.getLogger(__name__)
+
+ENGINE_VERSION = 1
+"""Part of each cache key. Raise it with any change to what is cached, the calibration inputs included."""
+CACHE_LIMIT = 10 * GIB
+_MANIFEST = "manifest.json"
 
 
 class TorchEngine:
@@ -26,27 +37,77 @@ class TorchEngine:
 
 
 class CheckpointEngine:
-    """Runs a stored model."""
+    """Runs a stored model: in the fast CPU engine where that applies, and otherwise in torch."""
 
     def __init__(self, checkpoint: Checkpoint, device: str, *, exact: bool) -> None:
         self._checkpoint = checkpoint
         self._device = device
         self._exact = exact
+        self._encoder: DualEncoder | None = None
         self.spec = cached(
             "specs",
-            (checkpoint.fingerprint, _SPEC_VERSION),
-            lambda entry: entry.write_text(self._torch.spec.to_json()),
+            (checkpoint.fingerprint, ENGINE_VERSION),
+            lambda entry: entry.write_text(self._load().spec.to_json()),
             lambda entry: ModelSpec.from_json(entry.read_text()),
         )
 
     @cached_property
     def image(self) -> ImageTower:
+        if folder := self._built("image"):
+            from mmretrieval.encode.cpu.runtime import CpuImageTower
+
+            return CpuImageTower(folder, self.spec.preprocess)
         return self._torch.image
 
     @cached_property
     def text(self) -> TextTower:
+        if folder := self._built("text"):
+            from mmretrieval.encode.cpu.runtime import CpuTextTower
+
+            return CpuTextTower(folder)
         return self._torch.text
 
     @cached_property
     def _torch(self) -> TorchEngine:
-        return TorchEngine(self._checkpoint.load().to(self._device), exact=self._exact)
+        return TorchEngine(self._load().to(self._device), exact=self._exact)
+
+    def _load(self) -> "DualEncoder":
+        if self._encoder is None:
+            log.info("Loading the model %s.", self._checkpoint.name)
+            self._encoder = self._checkpoint.load()
+        return self._encoder
+
+    def _built(self, tower: str) -> Path | None:
+        """The folder of a tower in the CPU engine, which is built first if it is missing or damaged."""
+        if self._exact or self._device != "cpu":
+            return None
+        import onnxruntime
+
+        def read(entry: Path) -> Path | None:
+            record = read_json(entry / _MANIFEST)[tower]
+            if record and record["fingerprint"] != _fingerprint(entry / tower):
+                raise ValueError("damaged")
+            return entry / tower if record else None
+
+        # The engine is checked where it is built, so a home folder shared with another processor needs a second one.
+        processor = platform.machine(), np.show_config(mode="dicts")["SIMD Extensions"]
+        key = (self._checkpoint.fingerprint, ENGINE_VERSION, onnxruntime.__version__, processor)
+        return cached("engines", key, self._build, read, limit=CACHE_LIMIT)
+
+    def _build(self, entry: Path) -> None:
+        """Builds both towers while the torch model is at hand, so that no later command has to load it."""
+        encoder = self._load()
+        log.info("Building its fast engine for this processor. This happens once, and takes up to a few minutes.")
+        from mmretrieval.encode.cpu.build import build_towers
+
+        manifest = {
+            tower: precision and {"precision": precision, "fingerprint": _fingerprint(entry / tower)}
+            for tower, precision in build_towers(encoder, entry).items()
+        }
+        (entry / _MANIFEST).write_text(json.dumps(manifest))
+        if all(manifest.values()):
+            self._encoder = None
+
+
+def _fingerprint(folder: Path) -> str:
+    return fingerprint(sorted(folder.iterdir()))

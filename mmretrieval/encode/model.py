@@ -90,10 +90,12 @@ class Model:
             raise TypeError("encode_texts takes a list of texts; write [text] for one.")
         texts = list(texts)
         vectors = np.empty((len(texts), self.dimension), dtype=np.float32)
+        tower = self._engine.text
         # Batches of similar length leave little padding to compute.
         order = sorted(range(len(texts)), key=lambda row: len(texts[row]))
-        for rows in batched(progress("Texts", order, unit="texts", leave=False), self._engine.text.batch_size):
-            vectors[rows] = self._engine.text(self._tokenize([texts[row] for row in rows]))
+        many = len(texts) > tower.batch_size
+        for rows in batched(progress("Texts", order, unit="texts") if many else order, tower.batch_size):
+            vectors[rows] = tower(self._tokenize([texts[row] for row in rows]))
         for caveat in self.caveats(texts):
             log.warning("%s", caveat)
         return vectors
@@ -144,7 +146,7 @@ class Model:
         tower = self._engine.image
         total = len(pictures) if isinstance(pictures, Sequence) else None
         batch_size = min(tower.batch_size, -(-total // core_count())) if total else tower.batch_size
-        with progress("Pictures", total=total, unit="pictures", disable=not total, leave=False) as bar:
+        with progress("Pictures", total=total, unit="pictures", disable=not total) as bar:
             for results in map_ahead(encode, batched(pictures, batch_size)):
                 bar.update(len(results))
                 yield from results

@@ -38,7 +38,7 @@ def add_pictures(
     waiting: dict[bytes, list[Addition]] = {}
 
     def unseen() -> Iterator[Sample]:
-        samples = progress("Indexing", [sample for sample, _, _ in changed.values()], unit="pictures", leave=False)
+        samples = progress("Indexing", [sample for sample, _, _ in changed.values()], unit="pictures")
         for sample, digest in map_readable(content_digest, samples, skips):
             addition = Addition(*changed[sample.path], digest)
             if digest in waiting:
@@ -69,7 +69,7 @@ def add_pictures(
 def add_embeddings(writer: Writer, folder: Path, source: str, known: States, skips: Skips) -> set[str]:
     """Adds ready-made vectors, and returns the paths of their pictures."""
     paths: set[str] = set()
-    with progress("Importing", unit="vectors", leave=False) as bar:
+    with progress("Importing", unit="vectors") as bar:
         for sample, vector in _unit_vectors(folder, writer.store.dimension):
             bar.update()
             if sample.path in paths:

@@ -1,7 +1,5 @@
 """A model folder, and the fingerprint of what is in it."""
 
-import hashlib
-import json
 import shutil
 from dataclasses import dataclass
 from fnmatch import fnmatch
@@ -9,9 +7,8 @@ from functools import cached_property
 from pathlib import Path
 from typing import TYPE_CHECKING, Literal
 
-from mmretrieval.cache import cached, read_json
+from mmretrieval.cache import fingerprint
 from mmretrieval.errors import UserError, reason
-from mmretrieval.files import stamp
 
 if TYPE_CHECKING:
     from mmretrieval.models.dual_encoder import DualEncoder
@@ -68,18 +65,8 @@ class Checkpoint:
 
     @cached_property
     def fingerprint(self) -> str:
-        """A hash of weights, architecture, preprocessing and tokenizer. Files are read again only if they change."""
-        files = self.files
-
-        def write(entry: Path) -> None:
-            total = hashlib.sha256()
-            for file in files:
-                with file.open("rb") as stream:
-                    total.update(file.name.encode() + b"\0" + hashlib.file_digest(stream, "sha256").digest())
-            entry.write_text(json.dumps(total.hexdigest()))
-
-        key = [(str(file), stamp(file)) for file in files]
-        return cached("fingerprints", key, write, read_json)
+        """A hash of weights, architecture, preprocessing and tokenizer."""
+        return fingerprint(self.files)
 
     def copy_to(self, folder: Path) -> None:
         folder.mkdir()

@@ -1,0 +1,67 @@
+"""Running built towers with ONNX Runtime. Nothing here imports torch."""
+
+from collections.abc import Sequence
+from pathlib import Path
+
+import numpy as np
+import onnxruntime
+
+from mmretrieval.data.parallel import core_count
+from mmretrieval.encode.cpu.tokenizer import Tokenizer
+from mmretrieval.models.spec import Preprocess
+
+GRAPH_FILE = "graph.onnx"
+EMBEDDINGS_FILE = "embeddings.npy"
+
+_TOKENS_AT_ONCE = 400
+"""Enough to use each weight many times, and few enough for a layer's values to stay in the processor's cache."""
+
+
+def open_session(graph: Path, threads: int) -> onnxruntime.InferenceSession:
+    onnxruntime.disable_telemetry_events()
+    options = onnxruntime.SessionOptions()
+    options.intra_op_num_threads = threads
+    options.log_severity_level = 3
+    # The graph is written as it should run, so optimising it would only slow the start.
+    options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_DISABLE_ALL
+    options.add_session_config_entry("session.force_spinning_stop", "1")
+    return onnxruntime.InferenceSession(graph, options, providers=["CPUExecutionProvider"])
+
+
+class CpuImageTower:
+    """A call uses one core. Each core runs a batch of its own, which needs no synchronising between layers."""
+
+    def __init__(self, folder: Path, preprocess: Preprocess) -> None:
+        self._session = open_session(folder / GRAPH_FILE, threads=1)
+        self.batch_size = max(1, _TOKENS_AT_ONCE // int(self._session.get_modelmeta().custom_metadata_map["tokens"]))
+        self.decode_at_least: int | None = preprocess.decode_at_least
+
+    def __call__(self, pixels: Sequence[np.ndarray]) -> np.ndarray:
+        return self._session.run(None, {"input": np.stack(pixels)})[0]
+
+
+class CpuTextTower:
+    """A call uses all cores, since a person is usually waiting for one query."""
+
+    batch_size = 256
+
+    def __init__(self, folder: Path) -> None:
+        self._session = open_session(folder / GRAPH_FILE, threads=core_count())
+        self._causal = self._session.get_modelmeta().custom_metadata_map["causal"] == "True"
+        self._embeddings = np.load(folder / EMBEDDINGS_FILE, mmap_mode="r")
+        self._tokenizer = Tokenizer(folder)
+
+    def tokenize(self, texts: Sequence[str]) -> np.ndarray:
+        return self._tokenizer(texts)
+
+    def __call__(self, tokens: np.ndarray) -> np.ndarray:
+        # Texts of equal length run together, so that a causal tower computes no padding at all.
+        lengths = self._tokenizer.lengths(tokens) if self._causal else np.full(len(tokens), tokens.shape[1])
+        order, vectors = np.argsort(lengths, kind="stable"), []
+        for length in np.unique(lengths).tolist():
+            alike, step = tokens[lengths == length, :length], max(1, core_count() * _TOKENS_AT_ONCE // length)
+            for start in range(0, len(alike), step):
+                vectors += self._session.run(
+                    None, {"input": self._embeddings[alike[start : start + step]].astype(np.float32)}
+                )
+        return np.concatenate(vectors)[np.argsort(order)]
