@@ -35,7 +35,7 @@ class Loop:
     def __init__(self, plan: Plan, start: Checkpoint, folder: RunFolder, record: Recorder) -> None:
         self.plan, self.start, self.folder, self.record = plan, start, folder, record
         self.team, self.skips = plan.team, plan.stream.skips
-        encoder = _for_training(start)
+        encoder = load_for_training(start)
         loader, samples = Loader(encoder, plan.recipe), plan.validation.samples
         probe = list(
             islice(map_readable(lambda sample: loader.load(sample, "probe"), samples, self.skips), _PROBE_SIZE)
@@ -155,10 +155,10 @@ class Loop:
             log.info(message, *values)
 
 
-def _for_training(start: Checkpoint) -> DualEncoder:
+def load_for_training(start: Checkpoint) -> DualEncoder:
     encoder: Any = start.load()
     if start.library != "open_clip":
         return encoder
     from mmretrieval.train.lean_clip import LeanClip
 
-    return LeanClip(encoder.network, encoder.tokenizer, encoder.config)
+    return LeanClip(encoder) if LeanClip.suits(encoder) else encoder

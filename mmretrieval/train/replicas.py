@@ -14,8 +14,7 @@ from mmretrieval.train.tuning import towers_of
 
 def replicate(pairs: PictureCaptionPairs, team: Team, *, fsdp: bool, compile: bool) -> nn.Module:
     """The module to call in place of `pairs`. Its backward pass averages the ranks' gradients."""
-    # Not the last blocks: `LeanClip` calls their parts one by one, which would get past a wrapper around the whole.
-    blocks = [block for tower in towers_of(pairs.encoder) for block in tower.blocks[:-1]]
+    blocks = [block for tower in towers_of(pairs.encoder) for block in tower.blocks]
     for block in blocks if compile else ():
         block.compile()
     if team.size == 1:

@@ -20,7 +20,7 @@ log = logging.getLogger(__name__)
 _IMAGE_SIDE = re.compile(r"visual|vision_model")
 _BLOCK_CLASS = re.compile(r"(Block|Layer|Bottleneck|Residual)$")
 _OUTPUT_MATRIX = re.compile(r"(\.proj|text_projection)$")
-_PLAIN_VIT_BLOCKS = ("ResidualAttentionBlock", "CLIPEncoderLayer", "SiglipEncoderLayer", "Block")
+_PLAIN_VIT_BLOCKS = ("LeanBlock", "ResidualAttentionBlock", "CLIPEncoderLayer", "SiglipEncoderLayer", "Block")
 _LORA_UP = re.compile(r"(.*)\.parametrizations\.(\w+)\.0\.up")
 
 

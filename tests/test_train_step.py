@@ -1,0 +1,192 @@
+"""One step: its gradients, which weights it moves, and how they reach the saved model."""
+
+import json
+import shutil
+
+import pytest
+import tiny
+import torch
+from hypothesis import given
+from hypothesis import strategies as st
+
+from mmretrieval.data.sample import Skips
+from mmretrieval.data.sources import read_samples
+from mmretrieval.models.names import find_checkpoint
+from mmretrieval.train import lean_clip, memory
+from mmretrieval.train.examples import Loader
+from mmretrieval.train.loop import load_for_training
+from mmretrieval.train.losses import LOSSES, Features
+from mmretrieval.train.pairs import collate
+from mmretrieval.train.recipe import load_recipe
+from mmretrieval.train.step import Learner, learning_rate, seed_torch
+from mmretrieval.train.team import Team
+from mmretrieval.train.tuning import blend_into
+
+CPU = torch.device("cpu")
+
+
+@pytest.fixture(scope="module")
+def samples(tmp_path_factory):
+    return read_samples(tiny.write_colour_shard(tmp_path_factory.mktemp("data") / "colours.tar", 11), Skips())
+
+
+@pytest.fixture
+def make(samples):
+    def make(folder, **settings):
+        recipe = load_recipe(**{"top_blocks": "all", "precision": "fp32", **settings})
+        encoder = load_for_training(find_checkpoint(folder))
+        examples = [Loader(encoder, recipe).load(sample, sample.key) for sample in samples]
+        return Learner(encoder, recipe, Team(CPU), examples), examples
+
+    return make
+
+
+def take_gradients(module):
+    gradients = {name: weight.grad for name, weight in module.named_parameters() if weight.grad is not None}
+    module.zero_grad()
+    return gradients
+
+
+def assert_close(ours, reference):
+    torch.testing.assert_close(ours, reference, rtol=1e-3, atol=1e-4)
+
+
+@pytest.mark.parametrize("loss", LOSSES)
+def test_cached_gradients_are_those_of_one_large_batch(make, model_folder, loss):
+    learner, examples = make(model_folder, loss=loss, micro_batch=4)
+    cached_loss, cached = learner.backward(examples, 1), take_gradients(learner.pairs)
+    whole = LOSSES[loss](learner.pairs(collate(examples, CPU)))
+    whole.backward()
+    assert cached_loss == pytest.approx(whole.item(), rel=1e-5)
+    assert_close(cached, take_gradients(learner.pairs))
+    assert len(cached) == len(learner.weights)  # DDP stumbles over a weight with no gradient, such as SigLIP's bias.
+
+
+def test_dropout_is_the_same_in_both_passes(make, clip_folder, tmp_path):
+    folder = shutil.copytree(clip_folder, tmp_path / "dropping")
+    config = json.loads((folder / "config.json").read_text())
+    config["text_config"]["attention_dropout"] = 0.5
+    (folder / "config.json").write_text(json.dumps(config))
+    learner, examples = make(folder, patch_dropout=0.5, micro_batch=4)
+    first_loss, cached = learner.backward(examples, 1), take_gradients(learner.pairs)
+
+    parts = []
+    for chunk in range(3):
+        seed_torch(0, 1, 0, chunk)
+        parts.append(learner.pairs(collate(examples[4 * chunk : 4 * chunk + 4], CPU)))
+    LOSSES["infonce"](Features(*map(torch.cat, zip(*parts, strict=True)))).backward()
+    assert_close(cached, take_gradients(learner.pairs))
+    assert learner.backward(examples, 2) != pytest.approx(first_loss)
+
+
+@pytest.mark.parametrize("quick_gelu", [True, False])
+def test_the_lean_model_has_open_clips_vectors_and_gradients(tmp_path, monkeypatch, quick_gelu):
+    monkeypatch.setattr(lean_clip, "ROW_LENGTH", 16)
+    config = {**tiny.OPEN_CLIP_CONFIG, "quick_gelu": quick_gelu}
+    checkpoint = find_checkpoint(tiny.save_open_clip(tmp_path / "model", config=config))
+    lean, stock = load_for_training(checkpoint), checkpoint.load().network
+    assert isinstance(lean, lean_clip.LeanClip)
+    pixels = torch.randn(5, 3, 32, 32)
+    tokens = torch.from_numpy(lean.tokenize(["", "a red bus", "long " * 40, "wow!", "two dogs on a beach"]))
+    ours = torch.cat([lean.image_features(pixels), lean.text_features(tokens)])
+    reference = torch.cat([stock.encode_image(pixels), stock.encode_text(tokens)])
+    assert_close(ours, reference)
+    (ours.sin().sum() + reference.sin().sum()).backward()
+    assert_close(take_gradients(lean.network), take_gradients(stock))
+
+
+@given(st.lists(st.integers(1, 150), min_size=1, max_size=30))
+def test_packing_keeps_each_caption_whole_and_in_one_row(lengths):
+    captions, places, ends = lean_clip.pack(lengths)
+    for caption, length in enumerate(lengths):
+        own = captions == caption
+        assert own.any(dim=1).sum() == 1
+        assert places[own].tolist() == list(range(length))
+        assert own.flatten().nonzero().max() == ends[caption]
+
+
+def moved_by_a_step(make, folder, **settings):
+    """The names of the saved weights that change. On the way: the saved model gives the trained model's vectors."""
+    learner, examples = make(folder, micro_batch=6, **settings)
+    learner.step(examples, 1, 1e-3)
+    saved = find_checkpoint(folder).load()
+    before = {name: weight.clone() for name, weight in saved.network.state_dict().items()}
+    blend_into(saved, learner.tuned_encoder(), 1.0)
+    batch = collate(examples, CPU)
+    assert_close((saved.encode_pixels(batch.pixels), saved.encode_tokens(batch.tokens)), learner.pairs(batch)[:2])
+    return {name for name, weight in saved.network.state_dict().items() if not weight.equal(before[name])}
+
+
+def test_each_recipe_moves_just_its_own_weights(make, model_folder):
+    def moved(**settings):
+        return moved_by_a_step(make, model_folder, **settings) - {"logit_scale"}
+
+    image, text = moved(lock_text=True), moved(lock_image=True)
+    assert all(name.startswith(("visual", "vision")) for name in image)
+    assert not any(name.startswith(("visual", "vision")) for name in text)
+    assert all(any("embedding" in name for name in tower) for tower in (image, text))
+
+    stem = ("embedding", "conv1", "ln_pre", "pre_layrnorm")
+    top = moved(top_blocks=1)
+    assert top == {name for name in image | text if ".0." not in name and not any(part in name for part in stem)}
+    assert moved(top_blocks=1, lora_rank=2) == {
+        name for name in top if ".1." in name and name.endswith("weight") and "norm" not in name and "ln_" not in name
+    }
+
+
+def test_a_blend_lies_on_the_line_from_the_start_to_the_tuned_weights(clip_folder):
+    start = find_checkpoint(clip_folder).load()
+    name, before = "network.text_projection.weight", start.network.text_projection.weight.clone()
+    blend_into(start, {name: before + 4}, 0.25)
+    assert_close(start.get_parameter(name), before + 1)
+
+
+def test_the_temperature_is_limited_but_siglips_is_not_cut(make, clip_folder, siglip_folder):
+    for folder, limit in ((clip_folder, 100.0), (siglip_folder, 112.17)):
+        learner, examples = make(folder)
+        learner.pairs.encoder.logit_scale.data.fill_(6)
+        learner.step(examples, 1, 0.0)
+        assert learner.pairs.encoder.logit_scale.exp().item() == pytest.approx(limit, rel=1e-3)
+
+
+def test_a_borrowed_sigmoid_bias_starts_near_its_best(make, clip_folder):
+    learner, examples = make(clip_folder, loss="sigmoid")
+    learner.backward(examples, 1)
+    assert abs(learner.pairs.spare_bias.grad.item()) < 0.1
+
+
+@pytest.mark.parametrize("precision", ["amp_bf16", "amp"])
+def test_mixed_precision_takes_nearly_the_same_step(make, open_clip_folder, precision):
+    (full, examples), (half, _) = (
+        make(open_clip_folder, precision=kind, micro_batch=6) for kind in ("fp32", precision)
+    )
+    expected, found = full.step(examples, 1, 1e-4), half.step(examples, 1, 1e-4)
+    assert found != expected
+    assert found == pytest.approx(expected, rel=0.05)
+
+
+def test_a_step_that_is_not_finite_changes_nothing(make, clip_folder):
+    learner, examples = make(clip_folder)
+    learner.step(examples, 1, 1e-3)
+    before = {name: tensor.clone() for name, tensor in learner.state().items()}
+    learner.weights[3].register_hook(lambda gradient: gradient * torch.inf)
+    assert learner.step(examples, 2, 1e-3)["skipped"]
+    torch.testing.assert_close(learner.state(), before, rtol=0, atol=0)
+
+
+def test_the_micro_batch_is_the_batch_if_that_fits_and_otherwise_does_not_grow_with_it(make, clip_folder, monkeypatch):
+    monkeypatch.setattr(memory, "CPU_BUDGET", 20 << 20)
+    small, large, huge = (make(clip_folder, batch_size=size)[0].micro_batch for size in (8, 4096, 65536))
+    assert small == 8
+    assert 1 < large == huge < 100
+
+
+@given(st.integers(1, 3000), st.none() | st.integers(0, 50))
+def test_the_rate_rises_to_its_peak_and_falls_but_is_never_zero(steps, warmup):
+    recipe = load_recipe(lr=1.0, warmup=warmup)
+    rates = [learning_rate(step, steps, recipe) for step in range(1, steps + 1)]
+    peak = rates.index(max(rates))
+    assert rates[: peak + 1] == sorted(rates[: peak + 1])
+    assert rates[peak:] == sorted(rates[peak:], reverse=True)
+    assert min(rates) > 0
+    assert max(rates) == 1 or warmup > steps
