@@ -233,6 +233,19 @@ def test_from_scratch_keeps_a_models_architecture_and_none_of_its_weights(train,
     assert not any(new[name].equal(old[name]) for name in new if new[name].ndim)
 
 
+def test_a_new_model_needs_a_sound_architecture_and_then_resumes(train):
+    with pytest.raises(UserError, match="needs an architecture"):
+        train(model=None, from_scratch=True)
+    with pytest.raises(UserError, match="Cannot build the model"):
+        train(model=None, from_scratch=True, architecture={"embed_dim": 8})
+    settings = {"model": None, "recipe": "scratch-small", "architecture": tiny.OPEN_CLIP_CONFIG, "save_minutes": 0}
+    with failing(RunFolder, "save_checkpoint", 2), pytest.raises(MemoryError):
+        train(**settings)
+    resumed = train(**settings)
+    assert resumed.best_step == 12
+    assert_same_weights(resumed.model, train("unbroken", **settings).model)
+
+
 @pytest.mark.parametrize("picture_model", ["test_vit", "test_resnet"])
 def test_a_timm_model_and_a_transformers_encoder_make_a_pair(train, tmp_path, picture_model):
     words = ["[PAD]", "[UNK]", "[CLS]", "[SEP]", "[MASK]", "a", "picture", "something", *tiny.COLOURS]

@@ -165,6 +165,20 @@ def test_mixed_precision_takes_nearly_the_same_step(make, open_clip_folder, prec
     assert found == pytest.approx(expected, rel=0.05)
 
 
+def test_compiled_blocks_give_the_same_gradients(make, open_clip_folder):
+    (plain, examples), (compiled, _) = (make(open_clip_folder, compile=flag) for flag in (False, True))
+    graphs = []
+
+    def backend(graph, _inputs):  # Generating code would take minutes, and is torch's affair.
+        graphs.append(graph)
+        return graph.forward
+
+    with torch.compiler.set_stance(force_backend=backend):
+        assert compiled.backward(examples, 1) == pytest.approx(plain.backward(examples, 1))
+    assert graphs
+    assert_close(take_gradients(compiled.pairs), take_gradients(plain.pairs))
+
+
 def test_a_step_that_is_not_finite_changes_nothing(make, clip_folder):
     learner, examples = make(clip_folder)
     learner.step(examples, 1, 1e-3)

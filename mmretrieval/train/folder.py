@@ -37,6 +37,8 @@ class RunFolder:
     def __init__(self, path: StrPath) -> None:
         self.path = Path(path).expanduser().absolute()
         self.model = self.path / "model"
+        self.start = self.path / "start"
+        """The untrained model of a run from scratch."""
         self.report = self.path / "report.html"
         self._settings = self.path / "run.json"
         self._metrics = self.path / "metrics.jsonl"
@@ -52,7 +54,7 @@ class RunFolder:
         stored = _read(self._settings, None)
         if not isinstance(stored, dict) or "format_version" not in stored:
             raise UserError(f"{self.path} is not empty; choose a new folder, so that nothing is overwritten.")
-        if not self._validations.exists():  # The run failed before it made anything.
+        if self._is_blank():
             return
         for key, value in {"format_version": FORMAT_VERSION, **settings}.items():
             if stored.get(key) != value:
@@ -73,7 +75,9 @@ class RunFolder:
             self.check(settings)
             for draft in self.path.glob(".*.partial"):
                 remove(draft)
-            if not self._validations.exists():
+            if self._is_blank():
+                remove(self.model)
+                remove(self.start)
                 _write(self._settings, {"format_version": FORMAT_VERSION, **settings})
             yield
 
@@ -106,8 +110,7 @@ class RunFolder:
 
     def save_model(self, encoder: DualEncoder) -> None:
         """Only the weights' file differs from one save to the next, so file by file the folder stays a whole model."""
-        if not self._validations.exists():
-            remove(self.model)
+        if not self.model.exists():
             with staged(self.model) as draft:
                 return encoder.save(draft)
         draft = self.path / ".model.partial"
@@ -135,8 +138,13 @@ class RunFolder:
                 f"{self._checkpoint} is damaged ({reason(error)}); delete it to train from the first step."
             ) from error
 
-    def drop_checkpoint(self) -> None:
+    def drop_working_files(self) -> None:
         remove(self._checkpoint)
+        remove(self.start)
+
+    def _is_blank(self) -> bool:
+        """Whether no run got as far as its first validation here. One that failed to start has no claim."""
+        return not self._validations.exists() and not self.metrics()
 
 
 def _read(file: Path, default: Any) -> Any:

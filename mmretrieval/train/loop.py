@@ -2,25 +2,24 @@
 
 import logging
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from contextlib import closing
 from itertools import islice
 from typing import Any
 
 from mmretrieval.data.parallel import map_readable
-from mmretrieval.data.storage import content_digest
 from mmretrieval.errors import UserError
 from mmretrieval.models.checkpoint import Checkpoint
 from mmretrieval.models.dual_encoder import DualEncoder
 from mmretrieval.progress import progress
-from mmretrieval.train.examples import Loader
+from mmretrieval.train.examples import Example, Loader
 from mmretrieval.train.folder import Progress, RunFolder
 from mmretrieval.train.interrupts import deferred_signals
 from mmretrieval.train.plan import Plan
 from mmretrieval.train.report import write_report
 from mmretrieval.train.step import Learner, learning_rate
 from mmretrieval.train.tuning import blend_into
-from mmretrieval.train.validation import best_of
+from mmretrieval.train.validation import Validation, best_of
 
 log = logging.getLogger(__name__)
 
@@ -35,30 +34,25 @@ class Loop:
     def __init__(self, plan: Plan, start: Checkpoint, folder: RunFolder, record: Recorder) -> None:
         self.plan, self.start, self.folder, self.record = plan, start, folder, record
         self.team, self.skips = plan.team, plan.stream.skips
-        encoder = load_for_training(start)
-        loader, samples = Loader(encoder, plan.recipe), plan.validation.samples
-        probe = list(
-            islice(map_readable(lambda sample: loader.load(sample, "probe"), samples, self.skips), _PROBE_SIZE)
-        )
-        if not probe:
-            raise UserError("None of the validation pictures could be read; check the files named above.")
-        self.learner = Learner(encoder, plan.recipe, self.team, [example for _, example in probe])
+        loader = Loader(load_for_training(start), plan.recipe)
+        self.learner = Learner(loader.encoder, plan.recipe, self.team, _probe(loader, plan.validation))
         self.progress = self._resume()
         self.position = self.progress.positions[self.team.rank] if self.progress.positions else None
-        held_out = {digest for _, digest in map_readable(content_digest, samples, self.skips)}
-        self.examples = loader.examples(plan.stream, self.position, held_out)
+        self.examples = loader.examples(plan.stream, self.position, held_out=plan.validation.digests())
 
-    def run(self) -> None:
-        """A checkpoint comes before each validation, so that one which is cut short is repeated on the same weights."""
-        plan, judged = self.plan, [verdict.step for verdict in self.folder.verdicts()]
-        self.team.wait()
+    def run(self, skip: Collection[int]) -> None:
+        """Trains up to each validation, but for those of the steps in `skip`, which an earlier process has made.
+
+        A checkpoint comes before each validation, so that one which is cut short is repeated on the same weights.
+        """
+        plan = self.plan
         self._tell(
-            "Training for %s steps of %s pictures, from %s; validating on %s.",
-            *map("{:,}".format, (plan.steps, plan.samples_a_step, plan.stream.size, len(plan.validation.samples))),
+            f"Training on {plan.stream.size:,} pictures, {plan.samples_a_step:,} a step, up to step {plan.steps:,}; "
+            f"validating on {len(plan.validation.samples):,}."
         )
         with closing(self.examples):
             for step in plan.validation_steps:
-                if step not in judged:
+                if step not in skip:
                     self._train_until(step)
                     self._validate()
 
@@ -85,7 +79,7 @@ class Loop:
                     saved_at = time.monotonic()
                 if stop:
                     signals.append(stop)
-                    self._tell("Saved step %d of %d. The same command resumes.", step, steps)
+                    self._tell(f"Saved step {step:,} of {steps:,}. The same command resumes.")
                     break
 
     def _step(self, step: int) -> dict[str, Any]:
@@ -119,7 +113,7 @@ class Loop:
             self.folder.add_skipped(self.skips.reasons)
             self.record(step, verdict.scores)
             write_report(self.folder, self.plan, self.start.name)
-            self._tell("Step %d: %s%s", step, verdict, " Saved." if is_best and step else "")
+            self._tell(f"Step {step:,}: {verdict}" + (" Saved." if is_best and step else ""))
         self.team.wait()
 
     def _save(self) -> None:
@@ -138,7 +132,7 @@ class Loop:
             raise UserError(f"The machines see different files in {self.folder.path}; put it on a disk that all share.")
         if tensors:
             self.learner.restore(tensors)
-            self._tell("Resuming after step %d of %d.", reached.step, self.plan.steps)
+            self._tell(f"Resuming after step {reached.step:,} of {self.plan.steps:,}.")
         if self.team.is_leader:
             self.folder.rewind_metrics(reached.step)
         return reached
@@ -150,9 +144,9 @@ class Loop:
             f"try {remedy} in a new folder."
         )
 
-    def _tell(self, message: str, *values: object) -> None:
+    def _tell(self, message: str) -> None:
         if self.team.is_leader:
-            log.info(message, *values)
+            log.info("%s", message)
 
 
 def load_for_training(start: Checkpoint) -> DualEncoder:
@@ -162,3 +156,11 @@ def load_for_training(start: Checkpoint) -> DualEncoder:
     from mmretrieval.train.lean_clip import LeanClip
 
     return LeanClip(encoder) if LeanClip.suits(encoder) else encoder
+
+
+def _probe(loader: Loader, validation: Validation) -> list[Example]:
+    """A few examples that are the same on every rank and in every process that resumes."""
+    loaded = map_readable(lambda sample: loader.load(sample, "probe"), validation.samples, validation.skips)
+    if probe := [example for _, example in islice(loaded, _PROBE_SIZE)]:
+        return probe
+    raise UserError("None of the validation pictures could be read; check the files named above.")

@@ -3,6 +3,7 @@
 from collections.abc import Mapping
 from contextlib import AbstractContextManager, nullcontext
 
+import torch
 from torch import Tensor, nn
 from torch.distributed.tensor import DTensor, distribute_tensor
 from torch.nn.parallel import DistributedDataParallel
@@ -15,8 +16,11 @@ from mmretrieval.train.tuning import towers_of
 def replicate(pairs: PictureCaptionPairs, team: Team, *, fsdp: bool, compile: bool) -> nn.Module:
     """The module to call in place of `pairs`. Its backward pass averages the ranks' gradients."""
     blocks = [block for tower in towers_of(pairs.encoder) for block in tower.blocks]
-    for block in blocks if compile else ():
-        block.compile()
+    if compile:
+        # Blocks share their code, but each tower's frozen, moving and last ones need graphs of their own.
+        torch.compiler.config.recompile_limit = 64
+        for block in blocks:
+            block.compile()
     if team.size == 1:
         return pairs
     if not fsdp:

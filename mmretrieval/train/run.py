@@ -5,7 +5,6 @@ from collections.abc import Iterator
 from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass
 from pathlib import Path
-from tempfile import TemporaryDirectory
 from typing import Any
 
 from mmretrieval.data.sources import Source
@@ -55,11 +54,11 @@ def train_model(
         raise UserError("TensorBoard is not installed; run pip install tensorboard, or train without it.")
     with join_team(device) as team:
         plan = Plan.make(recipe, team, train_data, val_data, zeroshot)
-        with _starting_model(recipe) as start:
-            settings = plan.settings | {"starting_model": None if recipe.from_scratch else start.fingerprint[:12]}
-            folder.check(settings)
-            with folder.claim(settings) if team.is_leader else nullcontext():
-                _train(plan, start, folder)
+        pretrained = None if recipe.from_scratch else find_checkpoint(recipe.model or DEFAULT_MODEL)
+        settings = plan.settings | {"starting_model": pretrained and pretrained.fingerprint[:12]}
+        folder.check(settings)
+        with folder.claim(settings) if team.is_leader else nullcontext():
+            _train(plan, pretrained or Checkpoint("a new model", folder.start), folder)
         team.wait()
     verdicts = folder.verdicts()
     best = best_of(verdicts)
@@ -69,27 +68,20 @@ def train_model(
 
 
 def _train(plan: Plan, start: Checkpoint, folder: RunFolder) -> None:
-    leading = plan.team.is_leader
-    if plan.steps not in [verdict.step for verdict in folder.verdicts()]:
+    recipe, leading = plan.recipe, plan.team.is_leader
+    judged = [verdict.step for verdict in folder.verdicts()]
+    if recipe.from_scratch and leading and not judged:
+        from mmretrieval.train.scratch import save_new_model
+
+        save_new_model(recipe, folder.start)
+    plan.team.wait()
+    if plan.steps not in judged:
         reuse_freed_memory()
-        with _tensorboard(folder) if plan.recipe.tensorboard and leading else nullcontext(lambda *_: None) as record:
-            Loop(plan, start, folder, record).run()
+        with _tensorboard(folder) if recipe.tensorboard and leading else nullcontext(lambda *_: None) as record:
+            Loop(plan, start, folder, record).run(skip=judged)
     if leading:
         write_report(folder, plan, start.name)
-        folder.drop_checkpoint()
-
-
-@contextmanager
-def _starting_model(recipe: Recipe) -> Iterator[Checkpoint]:
-    if not recipe.from_scratch:
-        yield find_checkpoint(recipe.model or DEFAULT_MODEL)
-        return
-    from mmretrieval.train.scratch import save_new_model
-
-    # The seed decides the weights, so every rank, and a run that resumes, makes the same model.
-    with TemporaryDirectory(prefix="mmretrieval-") as folder:
-        save_new_model(recipe, Path(folder))
-        yield Checkpoint("a new model", Path(folder))
+        folder.drop_working_files()
 
 
 @contextmanager

@@ -11,9 +11,11 @@ import torch
 from open_clip.tokenizer import HFTokenizer
 
 from mmretrieval.errors import UserError, reason
+from mmretrieval.files import staged
 from mmretrieval.models.checkpoint import OPEN_CLIP_CONFIG
 from mmretrieval.models.names import find_checkpoint
 from mmretrieval.models.open_clip_encoder import OpenClipEncoder
+from mmretrieval.train.notices import without_warnings
 from mmretrieval.train.recipe import Recipe
 from mmretrieval.train.step import seed_torch
 
@@ -23,24 +25,20 @@ _INITIAL_LOGIT_SCALE, _INITIAL_LOGIT_BIAS = math.log(10), -10.0  # SigLIP's.
 def save_new_model(recipe: Recipe, folder: Path) -> None:
     """The architecture is that of `recipe.model`, which may be a bare open_clip name, or else `recipe.architecture`."""
     seed_torch(recipe.seed)
-    if not recipe.model:
-        config = recipe.architecture
-    elif recipe.model in open_clip.list_models():
-        config = open_clip.get_model_config(recipe.model)
-    else:
-        return _save_like(recipe.model, folder)
-    if not config:
-        raise UserError(
-            "Training from scratch needs an architecture; add --model ViT-B-32, or use the recipe scratch-small."
-        )
-    try:
-        _save_open_clip(deepcopy(config), folder, pretrained_towers=recipe.pretrained_towers)
-    except Exception as error:  # open_clip, timm and transformers each have their own.
-        raise UserError(f"Cannot build the model ({reason(error)}); check the recipe's architecture.") from error
-    return None
+    with staged(folder) as draft, without_warnings("open_clip"):  # It warns that the weights are random.
+        if recipe.model and recipe.model not in open_clip.list_models():
+            _save_like(recipe.model, draft)
+        elif config := open_clip.get_model_config(recipe.model) if recipe.model else deepcopy(recipe.architecture):
+            try:
+                _save_open_clip(config, draft, pretrained_towers=recipe.pretrained_towers)
+            except Exception as error:  # open_clip, timm and transformers each have their own.
+                raise UserError(f"Cannot build the model ({reason(error)}); check the architecture.") from error
+        else:
+            raise UserError("A new model needs an architecture; add --model ViT-B-32, or use the recipe scratch-small.")
 
 
 def _save_open_clip(config: dict[str, Any], folder: Path, *, pretrained_towers: bool) -> None:
+    folder.mkdir()
     text = config["text_cfg"]
     if "hf_model_name" in text:
         text.setdefault("hf_tokenizer_name", text["hf_model_name"])

@@ -2,19 +2,23 @@
 
 import random
 from collections.abc import Sequence
+from contextlib import nullcontext
 from dataclasses import dataclass, field
 from statistics import fmean
 from typing import Any
 
 import numpy as np
 
+from mmretrieval.data.parallel import map_readable
 from mmretrieval.data.sample import Sample, Skips
 from mmretrieval.data.sources import Source
 from mmretrieval.data.split import hold_out
+from mmretrieval.data.storage import content_digest
 from mmretrieval.encode.model import Model
 from mmretrieval.evaluate.metrics import first_match_ranks, retrieval_recalls
 from mmretrieval.evaluate.tasks import encode_captioned, zeroshot_scores
 from mmretrieval.models.dual_encoder import DualEncoder
+from mmretrieval.train.notices import without_warnings
 
 HELD_OUT_SHARE = 0.1
 MAX_HELD_OUT = 1000
@@ -69,6 +73,10 @@ class Validation:
     labelled: Sequence[Sample] = field(default_factory=list)
     """The samples of `zeroshot`."""
 
+    def digests(self) -> set[bytes]:
+        """By these, copies of the validation pictures are kept out of training."""
+        return {digest for _, digest in map_readable(content_digest, self.samples, self.skips)}
+
     def schedule(self, steps: int, samples_a_step: int, every: int | None) -> list[int]:
         """The steps after which to validate, from 0 to the last."""
         if every:
@@ -79,7 +87,8 @@ class Validation:
 
     def judge(self, encoder: DualEncoder, step: int) -> Verdict:
         model, skips = Model.from_encoder(encoder), self.skips
-        kept, images, texts, owners = encode_captioned(model, self.samples, skips)
+        with without_warnings("mmretrieval.encode") if step else nullcontext():  # The same each time.
+            kept, images, texts, owners = encode_captioned(model, self.samples, skips)
         scores = retrieval_recalls(images, texts, owners)
         merit = fmean(scores.values()) if np.isfinite(images).all() and np.isfinite(texts).all() else -1.0
         if self.zeroshot:
