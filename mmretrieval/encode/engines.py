@@ -39,10 +39,11 @@ class TorchEngine:
 class CheckpointEngine:
     """Runs a stored model: in the fast CPU engine where that applies, and otherwise in torch."""
 
-    def __init__(self, checkpoint: Checkpoint, device: str, *, exact: bool) -> None:
+    def __init__(self, checkpoint: Checkpoint, device: str, *, exact: bool, int8: bool) -> None:
         self._checkpoint = checkpoint
         self._device = device
         self._exact = exact
+        self._fast = int8 and not exact and device == "cpu"
         self._encoder: DualEncoder | None = None
         self.spec = cached(
             "specs",
@@ -74,12 +75,14 @@ class CheckpointEngine:
     def _load(self) -> "DualEncoder":
         if self._encoder is None:
             log.info("Loading the model %s.", self._checkpoint.name)
-            self._encoder = self._checkpoint.load()
+            encoder = self._checkpoint.load()
+            self._checkpoint.require_unchanged()
+            self._encoder = encoder
         return self._encoder
 
     def _built(self, tower: str) -> Path | None:
         """The folder of a tower in the CPU engine, which is built first if it is missing or damaged."""
-        if self._exact or self._device != "cpu":
+        if not self._fast:
             return None
         import onnxruntime
 

@@ -21,14 +21,16 @@ class EmbedReport:
     skipped: dict[str, str]
 
 
-def embed(source: Source, out: StrPath, *, model: ModelLike = DEFAULT_MODEL) -> EmbedReport:
+def embed(
+    source: Source, out: StrPath, *, model: ModelLike = DEFAULT_MODEL, device: str | None = None, exact: bool = False
+) -> EmbedReport:
     """Writes each picture's vector, and that of its first caption, in clip-retrieval's layout."""
     skips, count = Skips(), 0
     samples = read_samples(source, skips)
     captioned = any(sample.captions for sample in samples)
     digits = len(str(len(samples) // PART_SIZE))  # Readers sort the parts by name.
     with output_folder(out) as folder:
-        model = load_model(model)
+        model = load_model(model, device=device, exact=exact)
         for number, part in enumerate(batched(model.stream_samples(samples, skips), PART_SIZE)):
             kept = [sample for sample, _ in part]
             texts = model.encode_texts(next(iter(sample.captions), "") for sample in kept) if captioned else None

@@ -41,8 +41,12 @@ class Model:
         self._checkpoint = checkpoint
 
     @classmethod
-    def from_checkpoint(cls, checkpoint: Checkpoint, *, device: str | None = None, exact: bool = False) -> Self:
-        return cls(checkpoint.name, CheckpointEngine(checkpoint, choose_device(device), exact=exact), checkpoint)
+    def from_checkpoint(
+        cls, checkpoint: Checkpoint, *, device: str | None = None, exact: bool = False, int8: bool = True
+    ) -> Self:
+        return cls(
+            checkpoint.name, CheckpointEngine(checkpoint, choose_device(device), exact=exact, int8=int8), checkpoint
+        )
 
     @classmethod
     def from_encoder(cls, encoder: "DualEncoder", *, exact: bool = False) -> Self:
@@ -155,14 +159,17 @@ class Model:
 ModelLike = Model | StrPath
 
 
-def load_model(model: ModelLike = DEFAULT_MODEL, *, device: str | None = None, exact: bool = False) -> Model:
+def load_model(
+    model: ModelLike = DEFAULT_MODEL, *, device: str | None = None, exact: bool = False, int8: bool = True
+) -> Model:
     """Loads `quality`, `fast`, an open_clip `ARCH/TAG` or `hf-hub:` name, a transformers id, or a model folder.
 
-    `exact` runs it in float32 in its own library, on pictures decoded whole. A `Model` is returned as it is.
+    `exact` runs it in float32 in its own library, on pictures decoded whole. `int8=False` also runs it there, but in
+    the hardware's half precision if it has one. A `Model` is returned as it is.
     """
     if isinstance(model, Model):
         return model
-    return Model.from_checkpoint(find_checkpoint(model), device=device, exact=exact)
+    return Model.from_checkpoint(find_checkpoint(model), device=device, exact=exact, int8=int8)
 
 
 def _has_other_script(text: str) -> bool:

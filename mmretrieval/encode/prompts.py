@@ -17,16 +17,20 @@ _WHOLE_PROMPT = re.compile(r"^(a|an|the|this) |^(\S+\s+){4}|[.!?。]$", re.IGNOR
 
 def encode_labels(model: Model, labels: Sequence[str], templates: Sequence[str] | None = None) -> np.ndarray:
     """Unit vectors [labels, dimension], each the mean of a label's prompts."""
+    means = model.encode_texts(make_prompts(labels, templates)).reshape(len(labels), -1, model.dimension).mean(axis=1)
+    return means / np.linalg.norm(means, axis=1, keepdims=True)
+
+
+def make_prompts(labels: Sequence[str], templates: Sequence[str] | None) -> list[str]:
+    """Each label in each template, label by label."""
     if isinstance(labels, str) or isinstance(templates, str):
         raise TypeError("Labels and templates are lists of strings, not one string.")
-    if len(labels) < 2 or not all(label.strip() for label in labels):
+    if len(set(labels)) < 2 or not all(label.strip() for label in labels):
         raise UserError("Classifying needs at least two labels, none of them blank, such as cat,dog.")
     templates = templates or [default_template(labels)]
     if len(labels) * len(templates) > MAX_PROMPTS:
         raise UserError(f"The labels and templates make more than {MAX_PROMPTS:,} prompts; use fewer templates.")
-    vectors = model.encode_texts([fill(template, label) for label in labels for template in templates])
-    means = vectors.reshape(len(labels), len(templates), -1).mean(axis=1)
-    return means / np.linalg.norm(means, axis=1, keepdims=True)
+    return [fill(template, label) for label in labels for template in templates]
 
 
 def default_template(labels: Sequence[str]) -> str:

@@ -1,4 +1,8 @@
-"""Evaluating a model on a source, by CLIP_benchmark's protocol."""
+"""Evaluating a model on a source, by CLIP_benchmark's protocol.
+
+The int8 engine is used only on request. Its vectors are as good, but they flip near-ties, which moves a score on a
+thousand pictures by about half a point: enough to blur a comparison with a published figure.
+"""
 
 from collections.abc import Sequence
 
@@ -13,11 +17,20 @@ from mmretrieval.evaluate.metrics import classification_scores, retrieval_recall
 from mmretrieval.models.names import DEFAULT_MODEL
 
 
-def evaluate_retrieval(source: Source, *, model: ModelLike = DEFAULT_MODEL) -> dict[str, float]:
+def evaluate_retrieval(
+    source: Source,
+    *,
+    model: ModelLike = DEFAULT_MODEL,
+    device: str | None = None,
+    exact: bool = False,
+    int8: bool = False,
+) -> dict[str, float]:
     """`image_retrieval_recall@K` (text to picture) and `text_retrieval_recall@K`, for K = 1, 5 and 10."""
     skips = Skips()
     samples = with_captions(read_samples(source, skips), skips)
-    _, images, texts, owners = encode_captioned(load_model(model), samples, skips)
+    _, images, texts, owners = encode_captioned(
+        load_model(model, device=device, exact=exact, int8=int8), samples, skips
+    )
     return retrieval_recalls(images, texts, owners)
 
 
@@ -31,12 +44,19 @@ def encode_captioned(
 
 
 def evaluate_zeroshot(
-    source: Source, labels: Sequence[str], *, templates: Sequence[str] | None = None, model: ModelLike = DEFAULT_MODEL
+    source: Source,
+    labels: Sequence[str],
+    *,
+    templates: Sequence[str] | None = None,
+    model: ModelLike = DEFAULT_MODEL,
+    device: str | None = None,
+    exact: bool = False,
+    int8: bool = False,
 ) -> dict[str, float]:
     """`acc1`, `acc5` and `mean_per_class_recall`. A sample's label is one of `labels`, or a position in it from 0."""
     skips = Skips()
     samples = with_labels(read_samples(source, skips), skips)
-    return zeroshot_scores(load_model(model), samples, labels, templates, skips)
+    return zeroshot_scores(load_model(model, device=device, exact=exact, int8=int8), samples, labels, templates, skips)
 
 
 def zeroshot_scores(

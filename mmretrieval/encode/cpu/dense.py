@@ -1,7 +1,5 @@
 """Linear layers in floating point. They hold nearly all of a tower's work, and `int8` has the quick ones."""
 
-from onnx import TensorProto
-
 from mmretrieval.encode.cpu.graph import Graph, Value
 from mmretrieval.encode.cpu.weights import Linear, Norm
 
@@ -13,10 +11,6 @@ class Dense:
         self.graph = graph
         self.normed: list[Value] = []
         """The output of each norm in `from_norm`, in order, for calibration."""
-
-    def from_pixels(self, patches: Value, layer: Linear) -> Value:
-        """The input is uint8, each square patch in the order (row, column, channel)."""
-        return self.graph.linear(self.graph("Cast", patches, to=TensorProto.FLOAT), layer)
 
     def from_norm(self, x: Value, norm: Norm, *layers: Linear) -> list[Value]:
         """Normalises `x`, and applies each layer to the result."""

@@ -1,6 +1,7 @@
 """A tower's forward pass, written into a graph. How its linear layers compute is left to a `Dense`."""
 
 import numpy as np
+from onnx import TensorProto
 
 from mmretrieval.encode.cpu.dense import Dense
 from mmretrieval.encode.cpu.graph import Graph, Value
@@ -18,13 +19,12 @@ def image_forward(dense: Dense, *, patches: Patches, tower: Tower, preprocess: P
     x = graph("Transpose", graph("Reshape", x, [0, rows, size, columns, size * 3]), perm=[0, 1, 3, 2, 4])
     x = graph("Reshape", x, [0, rows * columns, size * size * 3])
 
-    # Normalising the pixels folds into the projection, which can then take the bytes as they are.
+    # This stays in floating point: rounding its weights costs more fidelity than all the other layers together.
     mean, std = (
-        np.tile(np.float32(255) * np.array(values, np.float32), size * size)
-        for values in (preprocess.mean, preprocess.std)
+        255 * np.tile(np.array(values, np.float32), size * size) for values in (preprocess.mean, preprocess.std)
     )
-    weight = patches.projection.weight / std[:, None]
-    x = dense.from_pixels(x, Linear(weight, patches.projection.bias - mean @ weight))
+    x = graph("Sub", graph("Cast", x, to=TensorProto.FLOAT), mean)
+    x = graph.linear(x, Linear(patches.projection.weight / std[:, None], patches.projection.bias))
 
     positions = tower.positions
     if patches.class_token is not None:

@@ -12,41 +12,33 @@ Every scale is a constant or comes from one token, so a vector never depends on 
 
 import math
 from collections.abc import Iterable
+from functools import cache
+from pathlib import Path
+from tempfile import TemporaryDirectory
 
 import numpy as np
 from onnx import numpy_helper
 
 from mmretrieval.encode.cpu.dense import Dense
 from mmretrieval.encode.cpu.graph import Graph, Value
+from mmretrieval.encode.cpu.runtime import open_session
 from mmretrieval.encode.cpu.weights import Linear, Norm
 
 _GROUP = 16
 _ZERO = np.uint8(128)
 _TINY = np.float32(1e-20)
-_PAIR_LIMIT = 127
-"""Without VNNI, x86 adds the products of two neighbouring weights in 16 bits. With this bound, none overflows."""
+_FEW_TOKENS = 100
 
 
 class Int8Dense(Dense):
     def __init__(self, graph: Graph, normed: Iterable[np.ndarray], *, cautious: bool) -> None:
         """`normed` holds what each norm put out on the calibration inputs, [tokens, width], in the graph's order.
 
-        A `cautious` graph is slower: it scales every token on its own, and embeds patches in floating point.
+        A `cautious` graph is slower: it scales every token on its own in every layer.
         """
         super().__init__(graph)
         self._observed = iter(normed)
         self._cautious = cautious
-
-    def from_pixels(self, patches: Value, layer: Linear) -> Value:
-        if self._cautious:
-            return super().from_pixels(patches, layer)
-        # Rounding running sums leaves errors that cancel between neighbouring pixels, which are mostly alike.
-        side = math.isqrt(len(layer.weight) // 3)
-        scale = _weight_scale(layer.weight, slack=4)
-        sums = np.rint((layer.weight / scale).reshape(side, side, -1).cumsum(0, dtype=float).cumsum(1))
-        weight = np.diff(np.diff(sums, axis=0, prepend=0), axis=1, prepend=0).reshape(layer.weight.shape)
-        bias = layer.bias + int(_ZERO) * layer.weight.sum(axis=0)
-        return self.graph("MatMulIntegerToFloat", patches, weight.astype(np.int8), 1.0, scale, _ZERO, "", bias)
 
     def from_norm(self, x: Value, norm: Norm, *layers: Linear) -> list[Value]:
         seen = next(self._observed).astype(np.float32)
@@ -58,7 +50,7 @@ class Int8Dense(Dense):
             self.graph.norm(x, Norm(norm.scale * gain, (norm.shift - centre) * gain, norm.epsilon)), len(gain)
         )
         evened = [Linear(layer.weight / gain[:, None], layer.bias + centre @ layer.weight) for layer in layers]
-        if self._cautious:
+        if self._cautious or len(seen) < _FEW_TOKENS:  # So few say too little about the range.
             return self._per_token(x, evened)
 
         # A norm bounds its output, so one scale serves every token, and saves a pass over each layer's output.
@@ -88,16 +80,30 @@ class Int8Dense(Dense):
     def _product(self, x: Value, step: float, weight: np.ndarray, bias: np.ndarray | str) -> Value:
         """`x` holds mixed inputs as bytes, in units of `step` around `_ZERO`."""
         mixed = _mixed(weight)
-        scale = _weight_scale(mixed, slack=0)
+        scale = _weight_scale(mixed, narrow_sums=_has_narrow_sums())
         return self.graph(
             "MatMulIntegerToFloat", x, np.rint(mixed / scale).astype(np.int8), step, scale, _ZERO, "", bias
         )
 
 
-def _weight_scale(weight: np.ndarray, *, slack: int) -> np.ndarray:
-    """The step for each output's weights. `slack` leaves room for rounding that is off by more than a half."""
-    pairs = np.abs(weight[0:-1:2] + weight[1::2]).max(axis=0)
-    return np.maximum(np.maximum(np.abs(weight).max(axis=0), pairs) / (_PAIR_LIMIT - slack), _TINY)
+def _weight_scale(weight: np.ndarray, *, narrow_sums: bool) -> np.ndarray:
+    """The step for each output's weights. With `narrow_sums`, two neighbours together stay within a byte's range."""
+    peak = np.abs(weight).max(axis=0)
+    if narrow_sums:
+        peak = np.maximum(peak, np.abs(weight[0:-1:2] + weight[1::2]).max(axis=0))
+    return np.maximum(peak / 127, _TINY)
+
+
+@cache
+def _has_narrow_sums() -> bool:
+    """Whether this processor adds two neighbouring products in 16 bits, which can overflow. x86 without VNNI does."""
+    size = 32
+    with TemporaryDirectory() as folder:
+        graph = Graph(Path(folder, "probe.onnx"))
+        x = graph.input(np.uint8, [size, size])
+        graph.save([graph("MatMulIntegerToFloat", x, np.full((size, size), 127, np.int8), 1.0, 1.0, _ZERO)], {})
+        [sums] = open_session(graph.file, threads=1).run(None, {"input": np.full((size, size), 255, np.uint8)})
+    return bool((sums != size * 127 * 127).any())
 
 
 def _hadamard(width: int) -> np.ndarray:

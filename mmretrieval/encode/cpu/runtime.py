@@ -1,6 +1,7 @@
 """Running built towers with ONNX Runtime. Nothing here imports torch."""
 
 from collections.abc import Sequence
+from itertools import count
 from pathlib import Path
 
 import numpy as np
@@ -17,7 +18,8 @@ _TOKENS_AT_ONCE = 400
 """Enough to use each weight many times, and few enough for a layer's values to stay in the processor's cache."""
 
 
-def open_session(graph: Path, threads: int) -> onnxruntime.InferenceSession:
+def open_session(graph: Path, threads: int, *, packed: bool = True) -> onnxruntime.InferenceSession:
+    """Packing the weights up front makes every run a little quicker, but takes longer than one query does."""
     onnxruntime.disable_telemetry_events()
     options = onnxruntime.SessionOptions()
     options.intra_op_num_threads = threads
@@ -25,6 +27,7 @@ def open_session(graph: Path, threads: int) -> onnxruntime.InferenceSession:
     # The graph is written as it should run, so optimising it would only slow the start.
     options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_DISABLE_ALL
     options.add_session_config_entry("session.force_spinning_stop", "1")
+    options.add_session_config_entry("session.disable_prepacking", "0" if packed else "1")
     return onnxruntime.InferenceSession(graph, options, providers=["CPUExecutionProvider"])
 
 
@@ -46,7 +49,9 @@ class CpuTextTower:
     batch_size = 256
 
     def __init__(self, folder: Path) -> None:
-        self._session = open_session(folder / GRAPH_FILE, threads=core_count())
+        self._graph = folder / GRAPH_FILE
+        self._session = open_session(self._graph, core_count(), packed=False)
+        self._runs = count(1)
         self._causal = self._session.get_modelmeta().custom_metadata_map["causal"] == "True"
         self._embeddings = np.load(folder / EMBEDDINGS_FILE, mmap_mode="r")
         self._tokenizer = Tokenizer(folder)
@@ -57,11 +62,13 @@ class CpuTextTower:
     def __call__(self, tokens: np.ndarray) -> np.ndarray:
         # Texts of equal length run together, so that a causal tower computes no padding at all.
         lengths = self._tokenizer.lengths(tokens) if self._causal else np.full(len(tokens), tokens.shape[1])
-        order, vectors = np.argsort(lengths, kind="stable"), []
-        for length in np.unique(lengths).tolist():
+        vectors = []
+        for length in sorted(set(lengths.tolist())):
             alike, step = tokens[lengths == length, :length], max(1, core_count() * _TOKENS_AT_ONCE // length)
-            for start in range(0, len(alike), step):
-                vectors += self._session.run(
-                    None, {"input": self._embeddings[alike[start : start + step]].astype(np.float32)}
-                )
-        return np.concatenate(vectors)[np.argsort(order)]
+            vectors += [self._run(alike[start : start + step]) for start in range(0, len(alike), step)]
+        return np.concatenate(vectors)[np.argsort(np.argsort(lengths, kind="stable"))]
+
+    def _run(self, tokens: np.ndarray) -> np.ndarray:
+        if next(self._runs) == 2:  # This process is here for more than one search.
+            self._session = open_session(self._graph, core_count())
+        return self._session.run(None, {"input": self._embeddings[tokens].astype(np.float32)})[0]
