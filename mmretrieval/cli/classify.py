@@ -34,7 +34,9 @@ def classify(
         sources,
         options.chosen_labels(labels, labels_file),
         templates=options.chosen_templates(templates, templates_file),
-        model=mmretrieval.load_model(model, device=device, exact=exact),
+        model=model,
+        device=device,
+        exact=exact,
         top=top,
     )
     (print_json if as_json else _print_csv if as_csv else _print_table)(rows)

@@ -38,7 +38,7 @@ def embed(
     as_json: AsJson = False,
 ) -> None:
     """Write the vectors of pictures and captions in clip-retrieval's layout."""
-    report = mmretrieval.embed(sources, out, model=mmretrieval.load_model(model, device=device, exact=exact))
+    report = mmretrieval.embed(sources, out, model=model, device=device, exact=exact)
     if as_json:
         return print_json(report)
     return print(f"Wrote the vectors of {counted(report.count, 'picture')} to {out}.")

@@ -19,8 +19,7 @@ def retrieval(
     as_json: options.AsJson = False,
 ) -> None:
     """Recall at 1, 5 and 10: text to picture (image_retrieval) and picture to text (text_retrieval)."""
-    loaded = mmretrieval.load_model(model, device=device, exact=exact)
-    _print_scores(mmretrieval.evaluate_retrieval(sources, model=loaded), as_json)
+    _print_scores(mmretrieval.evaluate_retrieval(sources, model=model, device=device, exact=exact), as_json)
 
 
 @app.command()
@@ -40,7 +39,9 @@ def zeroshot(
         sources,
         options.chosen_labels(labels, labels_file),
         templates=options.chosen_templates(templates, templates_file),
-        model=mmretrieval.load_model(model, device=device, exact=exact),
+        model=model,
+        device=device,
+        exact=exact,
     )
     _print_scores(scores, as_json)
 

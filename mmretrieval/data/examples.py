@@ -1,4 +1,4 @@
-"""Openly licensed pictures that are installed with scikit-image."""
+"""Pictures that are installed with scikit-image, whose documentation says where each comes from."""
 
 from importlib.util import find_spec
 from pathlib import Path

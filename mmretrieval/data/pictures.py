@@ -1,7 +1,6 @@
 """The one way to read a picture: upright, in sRGB, on white, as a person would see it."""
 
 import io
-import math
 import os
 import warnings
 from functools import lru_cache
@@ -22,7 +21,9 @@ MAX_PIXELS = 300_000_000
 FORMATS = ("JPEG", "PNG", "WEBP", "GIF", "BMP", "TIFF", "AVIF", "HEIF")
 
 pillow_heif.register_heif_opener()
-Image.MAX_IMAGE_PIXELS = MAX_PIXELS  # Pillow's own limit is below a 200-megapixel phone photo.
+# Pillow warns above this setting and refuses at twice as much. Its default refuses a 200-megapixel phone photo.
+Image.MAX_IMAGE_PIXELS = MAX_PIXELS // 2
+warnings.filterwarnings("ignore", category=Image.DecompressionBombWarning)
 warnings.filterwarnings("ignore", module=r"PIL\.", message=".*(EXIF|[Mm]etadata|Truncated File Read|malformed MPO)")
 
 _TO_UPRIGHT = {
@@ -48,6 +49,8 @@ def read_picture(source: PictureLike, *, at_least: int | None = None) -> Image.I
     data = read_bytes(source) if isinstance(source, Sample) else source
     try:
         return _as_seen(_open(data, at_least) if isinstance(data, bytes) else data, at_least)
+    except Image.DecompressionBombError as error:
+        raise UnreadableError(name, f"it has more than the limit of {MAX_PIXELS // 10**6} megapixels") from error
     except UnidentifiedImageError as error:
         raise UnreadableError(name, "it is not a picture in a known format") from error
     except Exception as error:  # Decoders raise nearly every kind of exception on damaged files.
@@ -64,8 +67,6 @@ def plain_format(data: bytes) -> tuple[str, tuple[int, int]] | None:
 
 def _open(data: bytes, at_least: int | None) -> Image.Image:
     image = Image.open(io.BytesIO(data), formats=FORMATS)
-    if math.prod(image.size) > MAX_PIXELS:
-        raise ValueError(f"it has more than the limit of {MAX_PIXELS // 10**6} megapixels")
     if at_least and image.format in ("JPEG", "MPO"):
         image.draft(None, (at_least, at_least))
     return image

@@ -1,7 +1,6 @@
 """Getting a vector for each new picture: from the model, from a copy, or ready-made."""
 
-import hashlib
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from itertools import chain
 from pathlib import Path
 
@@ -10,9 +9,8 @@ import numpy as np
 from mmretrieval.data import embeddings
 from mmretrieval.data.parallel import map_readable
 from mmretrieval.data.sample import Sample, Skips
-from mmretrieval.data.storage import content_digest
+from mmretrieval.data.storage import content_digest, digest_of
 from mmretrieval.encode.model import Model
-from mmretrieval.errors import UserError
 from mmretrieval.files import stamp
 from mmretrieval.index.catalogue import Addition, details
 from mmretrieval.index.writer import Writer
@@ -23,54 +21,62 @@ States = dict[str, tuple[str, str]]
 _ROWS_AT_ONCE = 8192
 
 
-def add_pictures(
-    writer: Writer, sources: dict[str, list[Sample]], known: States, model: Callable[[], Model], skips: Skips
-) -> None:
+def add_pictures(writer: Writer, sources: dict[str, list[Sample]], known: States, model: Model, skips: Skips) -> None:
     """Adds the samples that are new or changed. Content that the index has seen before is not embedded again."""
-    changed: dict[str, tuple[Sample, str, str]] = {}
-    for source, samples in sources.items():
-        for sample in samples:
-            now = _stamp(sample)
-            if known.get(sample.path) != (now, details(sample)):
-                changed[sample.path] = (sample, source, now)
-
+    changed = _changed(sources, known)
+    bar = progress("Indexing", total=len(changed), unit="pictures")
     digests: dict[str, bytes] = {}
     waiting: dict[bytes, list[Addition]] = {}
 
+    def add(addition: Addition) -> None:
+        writer.add_picture(addition)
+        bar.update()
+
     def unseen() -> Iterator[Sample]:
-        samples = progress("Indexing", [sample for sample, _, _ in changed.values()], unit="pictures")
-        for sample, digest in map_readable(content_digest, samples, skips):
+        for sample, digest in map_readable(content_digest, (sample for sample, _, _ in changed.values()), skips):
             addition = Addition(*changed[sample.path], digest)
             if digest in waiting:
                 waiting[digest].append(addition)
             elif writer.knows(digest):
-                writer.add_picture(addition)
+                add(addition)
             else:
                 digests[sample.path], waiting[digest] = digest, [addition]
                 yield sample
 
-    if not changed:
-        return
-    pending = unseen()
-    if first := next(pending, None):  # Otherwise no model has to be loaded.
-        for sample, vector in model().stream_samples(chain([first], pending), skips):
+    with bar:
+        pending = unseen()
+        if (first := next(pending, None)) is None:
+            return
+        model.warm_up()
+        bar.unpause()  # Loading is no part of the rate.
+        for sample, vector in model.stream_samples(chain([first], pending), skips):
             digest = digests.pop(sample.path)
-            if _stamp(sample) != waiting[digest][0].stamp:
+            if _stamp(sample) == waiting[digest][0].stamp:
+                writer.add_vector(digest, vector)
+                for addition in waiting.pop(digest):
+                    add(addition)
+            else:
                 skips.add(sample.path, "it changed while it was being read")
-                continue
-            writer.add_vector(digest, vector)
-            for addition in waiting.pop(digest):
-                writer.add_picture(addition)
     for original, *copies in waiting.values():
         for copy in copies:
             skips.add(copy.sample.path, skips.reasons[original.sample.path])
 
 
-def add_embeddings(writer: Writer, folder: Path, source: str, known: States, skips: Skips) -> set[str]:
+def _changed(sources: dict[str, list[Sample]], known: States) -> dict[str, tuple[Sample, str, str]]:
+    """By path, each sample that the index does not have as it is now, with its source and its stamp."""
+    stamped = ((sample, source, _stamp(sample)) for source, samples in sources.items() for sample in samples)
+    return {
+        sample.path: (sample, source, now)
+        for sample, source, now in stamped
+        if known.get(sample.path) != (now, details(sample))
+    }
+
+
+def add_embeddings(writer: Writer, folder: Path, known: States, skips: Skips) -> set[str]:
     """Adds ready-made vectors, and returns the paths of their pictures."""
     paths: set[str] = set()
     with progress("Importing", unit="vectors") as bar:
-        for sample, vector in _unit_vectors(folder, writer.store.dimension):
+        for sample, vector in _unit_vectors(folder):
             bar.update()
             if sample.path in paths:
                 skips.add(f"{folder}: {sample.path}", "an earlier vector has the same image_path")
@@ -78,22 +84,17 @@ def add_embeddings(writer: Writer, folder: Path, source: str, known: States, ski
                 skips.add(sample.path, "its vector is zero or not a number")
             else:
                 paths.add(sample.path)
-                digest = hashlib.sha256(vector).digest()[:16]
+                digest = digest_of(vector.tobytes())
                 if not writer.knows(digest):
                     writer.add_vector(digest, vector)
                 if known.get(sample.path) != (digest.hex(), details(sample)):
-                    writer.add_picture(Addition(sample, source, digest.hex(), digest))
+                    writer.add_picture(Addition(sample, str(folder), digest.hex(), digest))
     return paths
 
 
-def _unit_vectors(folder: Path, dimension: int) -> Iterator[tuple[Sample, np.ndarray]]:
+def _unit_vectors(folder: Path) -> Iterator[tuple[Sample, np.ndarray]]:
     """A vector that cannot be scaled to length one comes out as all NaN."""
     for samples, vectors in embeddings.read_parts(folder):
-        if vectors.shape[1] != dimension:
-            raise UserError(
-                f"The vectors in {folder} are {vectors.shape[1]} wide, but the index's model makes them {dimension} "
-                "wide; name the model that made them with --model, in a new index."
-            )
         for start in range(0, len(samples), _ROWS_AT_ONCE):
             block = np.array(vectors[start : start + _ROWS_AT_ONCE], dtype=np.float32)
             lengths = np.linalg.norm(block, axis=1, keepdims=True)

@@ -4,7 +4,6 @@ import os
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
-from typing import Self
 
 import numpy as np
 
@@ -46,8 +45,8 @@ class Store:
         folder.mkdir(parents=True, exist_ok=True)
         (folder / _VECTORS_FILE).touch()
 
-    @classmethod
-    def create(cls, folder: Path, checkpoint: Checkpoint, dimension: int) -> Self:
+    @staticmethod
+    def create(folder: Path, checkpoint: Checkpoint, dimension: int) -> None:
         if checkpoint.hub_name is None:  # A user's folder may be trained further, or deleted.
             remove(folder / _MODEL_FOLDER)
             with staged(folder / _MODEL_FOLDER) as draft:
@@ -60,7 +59,9 @@ class Store:
         }
         with staged(folder / CATALOGUE_FILE) as draft:
             Catalogue.create(draft, settings)
-        return cls(folder)
+
+    def close(self) -> None:
+        self.catalogue.close()
 
     def checkpoint(self) -> Checkpoint:
         """The very model that the vectors were made with."""
@@ -70,12 +71,12 @@ class Store:
                 found = find_checkpoint(hub_name)
         else:
             found = Checkpoint(str(self.folder / _MODEL_FOLDER), self.folder / _MODEL_FOLDER)
-        self.require_model(found.name, found.fingerprint)
+        self.require_model(found)
         return replace(found, name=self.model_name)
 
-    def require_model(self, name: str, fingerprint: str) -> None:
-        if fingerprint != self.fingerprint:
-            other = "which has changed since" if name == self.model_name else f"not with {name}"
+    def require_model(self, checkpoint: Checkpoint) -> None:
+        if checkpoint.fingerprint != self.fingerprint:
+            other = "which has changed since" if checkpoint.name == self.model_name else f"not with {checkpoint.name}"
             raise UserError(
                 f"The index {self.folder} was made with the model {self.model_name}, {other}; "
                 "leave out --model, or build a new index in another folder."

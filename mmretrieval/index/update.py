@@ -4,20 +4,18 @@ import logging
 import os
 from contextlib import closing
 from dataclasses import dataclass
-from functools import cache
 from pathlib import Path
 
 from mmretrieval.data import embeddings
 from mmretrieval.data.sample import Skips
 from mmretrieval.data.sources import Source, read_samples, source_parts
 from mmretrieval.encode.model import Model, ModelLike, load_model
-from mmretrieval.errors import UserError
 from mmretrieval.files import StrPath
 from mmretrieval.index import neighbours
 from mmretrieval.index.catalogue import Catalogue
 from mmretrieval.index.ingest import States, add_embeddings, add_pictures
 from mmretrieval.index.store import Store
-from mmretrieval.index.writer import Writer, sole_writer
+from mmretrieval.index.writer import open_writer
 from mmretrieval.models.names import DEFAULT_MODEL
 
 log = logging.getLogger(__name__)
@@ -51,49 +49,29 @@ def update_index(
     parts = source_parts(source)
     ready_made = [part for part in parts if embeddings.is_embeddings(Path(part))]
     listed = {part: read_samples(part, skips) for part in parts if part not in ready_made}
-    if model is None and not Store.exists(folder):
-        model = _model_of(ready_made[0]) if ready_made else DEFAULT_MODEL
-    chosen = None if model is None else load_model(model, device=device, exact=exact)
+    if model is None and Store.exists(folder):
+        with closing(Store(folder)) as store:
+            model = Model.from_checkpoint(store.checkpoint(), device=device, exact=exact)
+    elif model is None:
+        model = embeddings.model_name(Path(ready_made[0])) if ready_made else DEFAULT_MODEL
+    loaded = load_model(model, device=device, exact=exact)
+    for part in ready_made:
+        embeddings.require_model(Path(part), loaded.name, loaded.checkpoint.fingerprint, loaded.dimension)
 
-    with sole_writer(folder):
-        store = (
-            Store.create(folder, chosen.checkpoint, chosen.dimension)
-            if chosen and not Store.exists(folder)
-            else Store(folder)
-        )
-        with closing(store.catalogue) as catalogue:
-            if chosen:
-                store.require_model(chosen.name, chosen.checkpoint.fingerprint)
-            for record in filter(None, (embeddings.read_model(Path(part)) for part in ready_made)):
-                store.require_model(record["model"], record["fingerprint"])
+    with open_writer(folder, loaded) as writer:
+        catalogue = writer.store.catalogue
+        before = {part: catalogue.states(part) for part in parts}
+        known = {path: state for states in before.values() for path, state in states.items()}
+        add_pictures(writer, listed, known, loaded, skips)
+        present = {part: {sample.path for sample in samples} for part, samples in listed.items()}
+        present |= {part: add_embeddings(writer, Path(part), known, skips) for part in ready_made}
+        writer.commit()
 
-            @cache
-            def own_model() -> Model:
-                return chosen or Model.from_checkpoint(store.checkpoint(), device=device, exact=exact)
-
-            before = {part: catalogue.states(part) for part in parts}
-            present = {part: {sample.path for sample in samples} for part, samples in listed.items()}
-            writer = Writer(store)
-            try:
-                known = {path: state for states in before.values() for path, state in states.items()}
-                add_pictures(writer, listed, known, own_model, skips)
-                for part in ready_made:
-                    present[part] = add_embeddings(writer, Path(part), part, known, skips)
-            finally:
-                writer.commit()
-            removed = sum(
-                _remove_vanished(catalogue, part, before[part], present[part], skips, prune) for part in parts
-            )
-            _record_skips(catalogue, present, skips)
-            neighbours.refresh(store)
-            skips.finish(sum(len(paths - skips.reasons.keys()) for paths in present.values()))
-            return IndexReport(catalogue.picture_count(), writer.new_vectors, removed, skips.reasons)
-
-
-def _model_of(vectors_folder: str) -> str:
-    if record := embeddings.read_model(Path(vectors_folder)):
-        return record["model"]
-    raise UserError(f"{vectors_folder} does not say which model made its vectors; name that model with --model.")
+        removed = sum(_remove_vanished(catalogue, part, before[part], present[part], skips, prune) for part in parts)
+        _record_skips(catalogue, present, skips)
+        neighbours.refresh(writer.store)
+        skips.finish(sum(len(paths - skips.reasons.keys()) for paths in present.values()))
+        return IndexReport(catalogue.picture_count(), writer.new_vectors, removed, skips.reasons)
 
 
 def _remove_vanished(

@@ -2,29 +2,19 @@
 
 import time
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import closing, contextmanager
 from pathlib import Path
 
 import numpy as np
 from filelock import FileLock, Timeout
 
+from mmretrieval.encode.model import Model
 from mmretrieval.errors import UserError
 from mmretrieval.index.catalogue import Addition
 from mmretrieval.index.store import LOCK_FILE, Store
 
 _COMMIT_SECONDS = 2
 _COMMIT_PICTURES = 20_000
-
-
-@contextmanager
-def sole_writer(folder: Path) -> Iterator[None]:
-    Store.claim(folder)
-    try:
-        lock = FileLock(folder / LOCK_FILE).acquire(timeout=0)
-    except Timeout as error:
-        raise UserError(f"Another run is writing to the index {folder}; wait for it to finish.") from error
-    with lock:
-        yield
 
 
 class Writer:
@@ -52,3 +42,23 @@ class Writer:
         vectors, additions = self._vectors, self._additions
         self._vectors, self._additions, self._committed_at = {}, [], time.monotonic()
         self.store.append(vectors, additions)
+
+
+@contextmanager
+def open_writer(folder: Path, model: Model) -> Iterator[Writer]:
+    """The one writer of an index, which is made if it is new. What was added is committed even after an error."""
+    Store.claim(folder)
+    try:
+        lock = FileLock(folder / LOCK_FILE).acquire(timeout=0)
+    except Timeout as error:
+        raise UserError(f"Another run is writing to the index {folder}; wait for it to finish.") from error
+    with lock:
+        if not Store.exists(folder):
+            Store.create(folder, model.checkpoint, model.dimension)
+        with closing(Store(folder)) as store:
+            store.require_model(model.checkpoint)
+            writer = Writer(store)
+            try:
+                yield writer
+            finally:
+                writer.commit()

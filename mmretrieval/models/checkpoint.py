@@ -72,6 +72,12 @@ class Checkpoint:
         folder.mkdir()
         for file in self.files:
             shutil.copyfile(file, folder / file.name)
+        self.require_unchanged()
+
+    def require_unchanged(self) -> None:
+        """Weights are read later than they are fingerprinted, and must not be filed under another's fingerprint."""
+        if fingerprint(self.files) != self.fingerprint:
+            raise UserError(f"The model {self.name} has changed since it was opened; load it again.")
 
     def load(self) -> "DualEncoder":
         """The torch model, in float32 on the CPU, in evaluation mode. Every weight comes from the folder."""

@@ -9,7 +9,7 @@ import numpy as np
 from mmretrieval.data.sample import Skips
 from mmretrieval.data.sources import Source, read_samples
 from mmretrieval.encode.model import ModelLike, load_model
-from mmretrieval.encode.prompts import encode_labels
+from mmretrieval.encode.prompts import encode_labels, make_prompts
 from mmretrieval.errors import UserError
 from mmretrieval.models.names import DEFAULT_MODEL
 
@@ -67,13 +67,16 @@ def classify(
     *,
     templates: Sequence[str] | None = None,
     model: ModelLike = DEFAULT_MODEL,
+    device: str | None = None,
+    exact: bool = False,
     top: int = 3,
     skips: Skips | None = None,
 ) -> list[Classification]:
     """One row for each readable picture in the source. The others are recorded in `skips`."""
     skips = skips or Skips()
     samples = read_samples(source, skips)
-    classifier = Classifier(labels, templates=templates, model=model)
+    make_prompts(labels, templates)  # A mistake in them should not cost a model's download.
+    classifier = Classifier(labels, templates=templates, model=load_model(model, device=device, exact=exact))
     rows = []
     for sample, vector in classifier.model.stream_samples(samples, skips):
         best, *others = classifier.rank(vector, top)

@@ -53,7 +53,7 @@ class Index:
         store = Store(folder)
         loaded = None if model is None else load_model(model, device=device, exact=exact)
         if loaded:
-            store.require_model(loaded.name, loaded.checkpoint.fingerprint)
+            store.require_model(loaded.checkpoint)
         return cls(store, loaded, device, exact)
 
     def __len__(self) -> int:
@@ -66,7 +66,7 @@ class Index:
         self.close()
 
     def close(self) -> None:
-        self._store.catalogue.close()
+        self._store.close()
 
     @property
     def model(self) -> Model:
