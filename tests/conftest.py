@@ -1,8 +1,13 @@
+import logging
 import os
+import sys
+from collections import namedtuple
 
 import hypothesis
 import pytest
 import tiny
+
+Outcome = namedtuple("Outcome", "code out err")
 
 hypothesis.settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=40, database=None)
 hypothesis.settings.load_profile("seeded")
@@ -52,3 +57,23 @@ def photos(tmp_path):
     for seed in range(12):
         tiny.picture(seed).save(folder / f"{seed:02d}.jpg")
     return folder
+
+
+@pytest.fixture
+def run(capsys, monkeypatch):
+    """Runs a command in this process, and returns its exit code, standard output and standard error."""
+    from mmretrieval.cli.main import main
+
+    log = logging.getLogger("mmretrieval")
+    for setting in ("handlers", "propagate", "level"):  # `main` changes these.
+        monkeypatch.setattr(log, setting, getattr(log, setting))
+
+    def run(*arguments):
+        monkeypatch.setattr(sys, "argv", ["mmretrieval", *map(str, arguments)])
+        with pytest.raises(SystemExit) as stopped:
+            main()
+        out, err = capsys.readouterr()
+        code = stopped.value.code
+        return Outcome(1, out, f"{err}{code}\n") if isinstance(code, str) else Outcome(code or 0, out, err)
+
+    return run

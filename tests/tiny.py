@@ -123,7 +123,7 @@ def save_siglip(folder, seed=0):
     )
     bpe = json.loads(learner.to_str())["model"]
     tokenizer = transformers.GemmaTokenizer(
-        vocab=bpe["vocab"], merges=list(map(tuple, bpe["merges"])), add_eos_token=True
+        vocab=bpe["vocab"], merges=list(map(tuple, bpe["merges"])), add_eos_token=True, padding_side="right"
     )
     text = {**_TOWER, "max_position_embeddings": 24, "vocab_size": len(tokenizer), "bos_token_id": 2, "eos_token_id": 1}
     torch.manual_seed(seed)

@@ -1,0 +1,111 @@
+import json
+import os
+import shutil
+from pathlib import Path
+
+import pyarrow.parquet
+import pytest
+import tiny
+
+from mmretrieval import Skips, UserError
+from mmretrieval.data.sources import read_samples
+
+
+def described(source, skips=None):
+    return [
+        (Path(sample.path).name, sample.captions, sample.label) for sample in read_samples(source, skips or Skips())
+    ]
+
+
+def test_a_folder_gives_captions_and_classes(photos):
+    for name, folder in (("00", "cat"), ("01", "dog/2020")):
+        (photos / "pets" / folder).mkdir(parents=True)
+        shutil.move(photos / f"{name}.jpg", photos / "pets" / folder / f"{name}.v2.JPG")
+    (photos / "pets/cat/00.v2.TXT").write_bytes("un café\r\n\r\nsecond\r\n".encode("cp1252"))
+    assert described(photos / "pets") == [("00.v2.JPG", ("un café", "second"), "cat"), ("01.v2.JPG", (), "dog")]
+
+
+def test_litter_and_link_loops_are_left_out(photos):
+    (photos / "@eaDir").mkdir()
+    for litter in ("._00.jpg", "@eaDir/00.jpg", "notes.doc"):
+        shutil.copy(photos / "00.jpg", photos / litter)
+    (photos / "loop").symlink_to(photos)
+    assert len(described(photos)) == 12
+
+
+def test_patterns_and_literal_names(photos, tmp_path):
+    odd = photos.rename(tmp_path / "a [1] {x,y} #?")
+    (odd / "03.txt").write_text("a caption")
+    assert len(described(odd)) == len(described(f"{odd}/*")) == 12
+    names = [name for name, _, _ in described(f"{odd}/{{00..02}}.jpg::{odd}/1?.jpg::{odd}/00.jpg")]
+    assert names == ["00.jpg", "01.jpg", "02.jpg", "10.jpg", "11.jpg"]
+    with pytest.raises(UserError, match=r"12\.jpg does not exist"):
+        described(f"{odd}/{{10..12}}.jpg")
+
+
+@pytest.mark.parametrize(
+    ("source", "cause"),
+    [("{}/missing", "does not exist"), ("{}", "no pictures"), ("", "blank"), ("pipe:touch {}/ran", "not a local path")],
+)
+def test_sources_without_pictures_are_refused(source, cause, tmp_path):
+    with pytest.raises(UserError, match=cause):
+        described(source.format(tmp_path))
+    assert not list(tmp_path.iterdir())
+
+
+ROWS = [("00.jpg", "un café, noir", "007"), ("01.jpg", "two", "NA"), ("00.jpg", "again", "007")]
+EXPECTED = [("00.jpg", ("un café, noir", "again"), "007"), ("01.jpg", ("two",), "NA")]
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "cp1252"])
+@pytest.mark.parametrize(
+    ("above", "header", "separator"),
+    [
+        ("", "filepath,title,label", ","),
+        ("Export, June\r\n\r\n", " Image ;CAPTION;Class", ";"),
+        ("", "File Name\ttext\tcategory\t", "\t"),
+    ],
+)
+def test_tables_as_people_save_them(above, header, separator, encoding, photos):
+    body = "".join(separator.join([f"photos\\{name}", f'"{text}"', label]) + "\r\n\r\n" for name, text, label in ROWS)
+    table = photos.parent / "table.CSV"
+    table.write_bytes(f"{above}{header}\r\n{body}{separator * 2}\r\n".encode(encoding))
+    assert described(table) == EXPECTED
+
+
+def test_json_lines_and_parquet(photos):
+    rows = [{"image": name, "caption": text, "label": label, "shop": 3} for name, text, label in ROWS]
+    (photos / "rows.jsonl").write_text("\n".join(map(json.dumps, rows)))
+    pyarrow.parquet.write_table(pyarrow.Table.from_pylist(rows), photos / "rows.parquet")
+    assert described(photos / "rows.jsonl") == described(photos / "rows.parquet") == EXPECTED
+    assert read_samples(photos / "rows.parquet", Skips())[0].metadata == {"shop": 3}
+
+
+def test_coco_captions_as_a_file_or_in_their_folder(photos):
+    images = [{"id": 7, "file_name": "03.jpg"}]
+    annotations = [{"image_id": 7, "caption": text} for text in ("one\n", "two")]
+    (photos.parent / "captions.json").write_text(json.dumps({"images": images, "annotations": annotations}))
+    assert described(photos.parent / "captions.json") == [("03.jpg", ("one", "two"), None)]
+    assert described(photos.parent)[2:4] == [("02.jpg", (), None), ("03.jpg", ("one", "two"), None)]
+
+
+@pytest.mark.parametrize(
+    ("text", "cause"),
+    [
+        ("a,b\n00.jpg,x\n", "no header names"),
+        ("image,caption\n00.jpg,red, round\n", "line 2 has more cells"),
+        ('image,caption\n00.jpg,"open\n01.jpg,swallowed\n', "quotes"),
+        ("image,caption\nelsewhere.jpg,x\n", "Cannot find the pictures"),
+    ],
+)
+def test_ambiguous_tables_name_the_cause(text, cause, photos):
+    (photos / "table.csv").write_text(text)
+    with pytest.raises(UserError, match=cause):
+        described(photos / "table.csv")
+
+
+def test_an_archive_among_photos_is_named_and_not_read(photos):
+    tiny.write_colour_shard(photos / "backup.tar", 2)
+    skips = Skips()
+    assert len(described(photos, skips)) == 12
+    assert list(skips.reasons) == [os.fspath(photos / "backup.tar")]
