@@ -1,0 +1,49 @@
+"""Timing functions and whole processes, side by side."""
+
+import json
+import statistics
+import subprocess
+import sys
+import time
+from collections.abc import Callable, Sequence
+from pathlib import Path
+from typing import NamedTuple
+
+# A child's peak memory starts from its parent's, so a small process in between starts the one that is measured.
+_WATCHER = """
+import json, resource, subprocess, sys, time
+start = time.perf_counter()
+subprocess.run(sys.argv[1:], stdout=subprocess.DEVNULL, check=True)
+seconds, peak = time.perf_counter() - start, resource.getrusage(resource.RUSAGE_CHILDREN).ru_maxrss
+print(json.dumps([seconds, peak / (1e6 if sys.platform == "darwin" else 976.6)]))
+"""
+
+
+class Cost(NamedTuple):
+    seconds: float
+    megabytes: float
+
+
+def process_cost(command: Sequence[object], cwd: Path | None = None) -> Cost:
+    done = subprocess.run([sys.executable, "-c", _WATCHER, *map(str, command)], cwd=cwd, capture_output=True, text=True)
+    if done.returncode:
+        raise RuntimeError(done.stderr)
+    return Cost(*json.loads(done.stdout))
+
+
+def seconds(work: Callable[[], object]) -> float:
+    start = time.perf_counter()
+    work()
+    return time.perf_counter() - start
+
+
+def medians(*measures: Callable[[], float], rounds: int) -> list[float]:
+    """Takes the measures in turn, round after round, so that a slow spell of the machine hits them all."""
+    results = [[measure() for measure in measures] for _ in range(rounds)]
+    return [statistics.median(column) for column in zip(*results, strict=True)]
+
+
+def report(what: str, ours: float, peer: float, unit: str) -> None:
+    """Prints a Markdown row. The ratio is above 1 where we do better."""
+    ratio = ours / peer if unit.endswith("/s") else peer / ours
+    print(f"| {what} | {ours:.4g} {unit} | {peer:.4g} {unit} | {ratio:.2f}× |", flush=True)
