@@ -6,9 +6,12 @@ from pathlib import Path
 import pyarrow.parquet
 import pytest
 import tiny
+from hypothesis import example, given
+from hypothesis import strategies as st
 
 from mmretrieval import Skips, UserError
 from mmretrieval.data.sources import read_samples
+from mmretrieval.data.text import decode
 
 
 def described(source, skips=None):
@@ -71,6 +74,22 @@ def test_tables_as_people_save_them(above, header, separator, encoding, photos):
     table = photos.parent / "table.CSV"
     table.write_bytes(f"{above}{header}\r\n{body}{separator * 2}\r\n".encode(encoding))
     assert described(table) == EXPECTED
+
+
+@given(st.text(st.characters(codec="utf-8", exclude_categories=["Cc", "Cf"])))
+@example("Vaë Gôfé-Suçsörö")
+@example("a.jpg,€5")
+def test_utf8_is_never_taken_for_another_encoding(text):
+    assert decode(text.encode()) == text
+
+
+def test_chinese_labels_from_windows():
+    assert decode("红色的自行车\r\n苹果\r\n".encode("gb18030")) == "红色的自行车\r\n苹果\r\n"
+
+
+def test_labels_that_pandas_made_floats(photos):
+    (photos / "rows.jsonl").write_text('{"image": "00.jpg", "label": 3.0}\n{"image": "01.jpg", "label": NaN}')
+    assert [label for _, _, label in described(photos / "rows.jsonl")] == ["3", None]
 
 
 def test_json_lines_and_parquet(photos):

@@ -1,5 +1,6 @@
 """Samples from a table that lists pictures by their paths."""
 
+import math
 import os
 from collections.abc import Iterable, Iterator
 from dataclasses import replace
@@ -47,6 +48,8 @@ def read_listing(table: Path, skips: Skips) -> Iterator[Sample]:
 
 
 def _text(cell: Any) -> str:
+    if isinstance(cell, float):  # pandas stores whole numbers as floats once one is missing, and that one as NaN.
+        cell = None if math.isnan(cell) else int(cell) if cell.is_integer() else cell
     return "" if cell is None else str(cell).strip()
 
 

@@ -6,16 +6,15 @@ from pathlib import Path
 from mmretrieval.errors import UserError, reason
 from mmretrieval.files import StrPath
 
-ENCODINGS = ["utf_8", "utf_16", "cp1252", "gb18030"]
+ENCODINGS = ["ascii", "utf-8", "utf-8-sig", "utf-16", "cp1252", "gb18030"]
 
 
 def decode(data: bytes) -> str:
-    import charset_normalizer
+    import chardet
 
-    match = charset_normalizer.from_bytes(data, cp_isolation=ENCODINGS, threshold=1.0).best()
-    if match is None:
-        raise ValueError("it is not text in UTF-8, UTF-16, Windows-1252 or GB18030")
-    return str(match)
+    return data.decode(
+        chardet.detect(data, include_encodings=ENCODINGS, max_bytes=len(data) + 1)["encoding"] or "utf-8"
+    )
 
 
 def lines(text: str) -> tuple[str, ...]:
