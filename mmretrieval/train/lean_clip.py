@@ -69,7 +69,8 @@ class LeanBlock(nn.Module):
         # QuickGELU(x) is SiLU(kx) / k. With k applied outside, the wide layer takes one pass over memory, not three.
         widen, narrow, k = self.mlp.c_fc, self.mlp.c_proj, _QUICK_GELU_SCALE
         wide = silu(linear(normed * k, widen.weight, widen.bias * k))
-        return torch.add(narrow.bias, linear(wide, narrow.weight), alpha=1 / k)
+        # Not `torch.add(bias, product, alpha=1 / k)`: torch.compile 2.14 fuses that and loses the factor.
+        return linear(wide, narrow.weight) / k + narrow.bias
 
 
 def pack(lengths: list[int]) -> tuple[Tensor, Tensor, Tensor]:

@@ -59,15 +59,8 @@ class Loop:
     def _train_until(self, last: int) -> None:
         steps, saved_at = self.plan.steps, time.monotonic()
         ahead = range(self.progress.step + 1, last + 1)
-        bar = progress(
-            "Training",
-            ahead,
-            total=steps,
-            unit="steps",
-            initial=self.progress.step,
-            leave=False,
-            disable=not self.team.is_leader,
-        )
+        hidden = not self.team.is_leader
+        bar = progress("Training", ahead, total=steps, unit="steps", initial=self.progress.step, disable=hidden)
         with deferred_signals() as signals, bar:
             for step in bar:
                 bar.set_postfix(loss=self._step(step)["loss"], refresh=False)

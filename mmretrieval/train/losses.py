@@ -8,7 +8,8 @@ from torch import Tensor
 from torch.nn.functional import softplus
 from torch.utils.checkpoint import checkpoint
 
-SCORES_AT_ONCE = 1 << 22
+SCORES_AT_ONCE = 1 << 20
+"""On a CPU. A GPU needs larger pieces to stay busy."""
 _IGNORED = -1e4  # Finite, so that a row with no negatives has a gradient of zero and not of NaN.
 
 
@@ -86,6 +87,6 @@ def _over_negatives(queries: _Side, items: _Side, reduce: Callable[[Tensor], Ten
         links = torch.zeros_like(logits).index_add_(1, item_links, (ids[:, None] == query_links).to(logits.dtype))
         return reduce(logits.masked_fill(links[:, items.ids] > 0, _IGNORED))
 
-    step = max(1, SCORES_AT_ONCE // len(item_links))
+    step = max(1, SCORES_AT_ONCE * (1 if item_links.is_cpu else 64) // len(item_links))
     chunks = zip(queries.vectors.split(step), queries.ids.split(step), strict=True)
     return torch.cat([checkpoint(some_rows, *chunk, use_reentrant=False) for chunk in chunks])

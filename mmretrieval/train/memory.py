@@ -12,7 +12,7 @@ from mmretrieval.train.examples import Example
 from mmretrieval.train.pairs import PictureCaptionPairs, collate
 
 CPU_BUDGET = 4 * GIB
-"""Bytes of activations. A CPU is no quicker with more."""
+"""Bytes of activations at most, and less for a small model. A CPU is no quicker with more."""
 _M_TRIM_THRESHOLD, _M_MMAP_MAX = -1, -4
 
 
@@ -43,7 +43,7 @@ def _budget(pairs: PictureCaptionPairs) -> float:
     elif device.type == "mps":
         total = torch.mps.recommended_max_memory()
     else:
-        return CPU_BUDGET
+        return min(CPU_BUDGET, max(GIB / 4, 8 * sum(weight.nbytes for weight in pairs.parameters())))
     # Each weight has a copy in validation, and one that moves has a gradient and Adam's two moments as well.
     held = sum(weight.nbytes * (5 if weight.requires_grad else 2) for weight in pairs.parameters())
     return 0.6 * max(total - held, total / 10)

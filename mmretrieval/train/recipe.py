@@ -110,7 +110,7 @@ def shipped_recipes() -> dict[str, Path]:
 def _read(config: StrPath) -> dict[str, Any]:
     shipped = shipped_recipes()
     file = shipped.get(str(config), Path(config).expanduser())
-    if not file.is_file():
+    if not file.exists():
         raise UserError(f"There is no recipe or file called {config}; give a TOML file or one of {', '.join(shipped)}.")
     try:
         return tomllib.loads(read_text(file))

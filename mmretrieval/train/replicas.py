@@ -20,7 +20,8 @@ def replicate(pairs: PictureCaptionPairs, team: Team, *, fsdp: bool, compile: bo
         # Blocks share their code, but each tower's frozen, moving and last ones need graphs of their own.
         torch.compiler.config.recompile_limit = 64
         for block in blocks:
-            block.compile()
+            # With torch's own random numbers, both passes of gradient caching drop the same units.
+            block.compile(options={"fallback_random": True})
     if team.size == 1:
         return pairs
     if not fsdp:
