@@ -11,7 +11,7 @@ import numpy as np
 from photos import EIGHT_MEGAPIXELS, WEB_SIZE, make_photos
 from PIL import Image
 from rclip_peer import Rclip, export_towers
-from timing import Cost, medians, process_cost, report, seconds
+from timing import Cost, medians, process_cost, report, run_parts, seconds
 
 from mmretrieval import load_model, update_index
 from mmretrieval.data import embeddings
@@ -136,10 +136,7 @@ def main() -> None:
     parser.add_argument("--large-photos", nargs="+", default=example_pictures(), help="the same for 8 megapixels")
     parser.add_argument("--only", nargs="+", choices=PARTS, default=PARTS)
     arguments = parser.parse_args()
-    benchmark = Benchmark(arguments)
-    print("| What | mmretrieval | Peer | Ratio |\n|---|---|---|---|")
-    for part in arguments.only:
-        getattr(benchmark, part)()
+    run_parts(Benchmark(arguments), arguments.only)
 
 
 if __name__ == "__main__":

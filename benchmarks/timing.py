@@ -43,6 +43,13 @@ def medians(*measures: Callable[[], float], rounds: int) -> list[float]:
     return [statistics.median(column) for column in zip(*results, strict=True)]
 
 
+def run_parts(benchmark: object, parts: Sequence[str]) -> None:
+    """Calls the benchmark's methods of these names, which print the rows of one table."""
+    print("| What | mmretrieval | Peer | Ratio |\n|---|---|---|---|")
+    for part in parts:
+        getattr(benchmark, part)()
+
+
 def report(what: str, ours: float, peer: float, unit: str) -> None:
     """Prints a Markdown row. The ratio is above 1 where we do better."""
     ratio = ours / peer if unit.endswith("/s") else peer / ours

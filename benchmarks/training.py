@@ -11,7 +11,7 @@ from pathlib import Path
 
 import open_clip
 import torch
-from timing import Cost, process_cost, report
+from timing import Cost, process_cost, report, run_parts
 from webdataset import TarWriter
 
 from mmretrieval import Skips, evaluate_retrieval, evaluate_zeroshot, load_model
@@ -147,10 +147,7 @@ def main() -> None:
     arguments = parser.parse_args()
     if not arguments.peer_python and arguments.only != ["memory"]:
         parser.error("every part but memory needs --peer-python")
-    benchmark = Benchmark(arguments)
-    print("| What | mmretrieval | Peer | Ratio |\n|---|---|---|---|")
-    for part in arguments.only:
-        getattr(benchmark, part)()
+    run_parts(Benchmark(arguments), arguments.only)
 
 
 if __name__ == "__main__":

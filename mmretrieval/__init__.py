@@ -28,6 +28,7 @@ if TYPE_CHECKING:
     from mmretrieval.search.query import Index as Index
     from mmretrieval.train.recipe import load_recipe as load_recipe
     from mmretrieval.train.run import train_model as train_model
+    from mmretrieval.train.validation import ZeroShot as ZeroShot
     from mmretrieval.web.demo import demo as demo
     from mmretrieval.web.server import serve as serve
 
@@ -38,6 +39,7 @@ _HOMES = {
     "Model": "encode.model",
     "Skips": "data.sample",
     "UserError": "errors",
+    "ZeroShot": "train.validation",
     "classify": "search.classify",
     "demo": "web.demo",
     "embed": "encode.export",

@@ -92,3 +92,20 @@ def test_help_imports_nothing_heavy():
 
 def test_every_public_name_exists():
     assert all(callable(getattr(mmretrieval, name)) for name in mmretrieval.__all__)
+
+
+@pytest.mark.parametrize("page", ["README.md", "docs/python.md"])
+def test_the_documented_examples_run(page, run, open_clip_folder, photos, monkeypatch):
+    monkeypatch.chdir(photos.parent)
+    monkeypatch.setattr("mmretrieval.models.names.PRESETS", {})  # So that these folders stand in for the presets.
+    for preset in ("fast", "quality"):
+        Path(preset).symlink_to(open_clip_folder)
+    for seed in range(40):
+        tiny.picture(seed).save(photos / f"{seed:02d}.jpg")
+        (photos / f"{seed:02d}.txt").write_text(f"number {seed}")
+    text = (ROOT / page).read_text(encoding="utf-8")
+    for command in re.findall(r"^mmretrieval (.*)", text, re.MULTILINE):
+        outcome = run(*shlex.split(command, comments=True))
+        assert (outcome.code, bool(outcome.out)) == (0, True), outcome.err
+    [program] = re.findall(r"```python\n(.*?)```", text, re.DOTALL)
+    exec(program, {})

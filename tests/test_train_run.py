@@ -15,8 +15,8 @@ import safetensors.torch
 import tiny
 import torch
 import transformers
+from click.testing import CliRunner
 from filelock import FileLock
-from typer.testing import CliRunner
 
 import mmretrieval
 from mmretrieval import UserError, train_model

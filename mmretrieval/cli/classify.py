@@ -1,44 +1,32 @@
 """`classify`."""
 
-from typing import TYPE_CHECKING, Annotated
+from typing import TYPE_CHECKING, Any
 
-from typer import Option
+import click
 
 import mmretrieval
 from mmretrieval.cli import options
 from mmretrieval.cli.output import print_csv, print_json, print_table
 from mmretrieval.errors import UserError
-from mmretrieval.models.names import DEFAULT_MODEL
 
 if TYPE_CHECKING:
     from mmretrieval.search.classify import Classification
 
 
-def classify(
-    sources: options.Sources,
-    labels: options.Labels = None,
-    labels_file: options.LabelsFile = None,
-    templates: options.Templates = None,
-    templates_file: options.TemplatesFile = None,
-    top: Annotated[int, Option("--top", "--top-k", min=1, help="How many labels to show for each picture.")] = 3,
-    model: options.ModelName = DEFAULT_MODEL,
-    device: options.Device = "auto",
-    exact: options.Exact = False,
-    as_json: options.AsJson = False,
-    as_csv: Annotated[bool, Option("--csv", help="Print CSV.")] = False,
-) -> None:
-    """Give each picture the likeliest of your labels, with no training."""
+@click.command(epilog=options.SOURCE_HELP)
+@options.source
+@options.prompts
+@click.option("--top", "--top-k", type=options.POSITIVE, default=3, metavar="K", help="Labels to show for a picture.")
+@options.model
+@options.device
+@options.exact
+@options.as_json
+@click.option("--csv", "as_csv", is_flag=True, help="Print CSV.")
+def classify(as_json: bool, as_csv: bool, **settings: Any) -> None:
+    """Give each picture the likeliest of your labels."""
     if as_json and as_csv:
         raise UserError("Choose one of --json and --csv.")
-    rows = mmretrieval.classify(
-        sources,
-        options.chosen_labels(labels, labels_file),
-        templates=options.chosen_templates(templates, templates_file),
-        model=model,
-        device=device,
-        exact=exact,
-        top=top,
-    )
+    rows = mmretrieval.classify(**settings)
     (print_json if as_json else _print_csv if as_csv else _print_table)(rows)
 
 
@@ -52,8 +40,10 @@ def _print_table(rows: "list[Classification]") -> None:
 
 def _print_csv(rows: "list[Classification]") -> None:
     def cells(row: "Classification") -> list[str | float]:
-        guesses = [(guess.label, round(guess.score, 6), round(guess.cosine, 6)) for guess in (row, *row.runners_up)]  # type: ignore[attr-defined]
-        return [row.path, *(cell for guess in guesses for cell in guess)]
+        line: list[str | float] = [row.path]
+        for guess in (row, *row.runners_up):
+            line += [guess.label, round(guess.score, 6), round(guess.cosine, 6)]
+        return line
 
     places = ["", *(f"_{place + 2}" for place in range(len(rows[0].runners_up)))]
     print_csv(["path", *(name + place for place in places for name in ("label", "score", "cosine"))], map(cells, rows))

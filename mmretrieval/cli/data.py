@@ -1,44 +1,42 @@
 """`pack` and `embed`."""
 
-from typing import Annotated
+from pathlib import Path
+from typing import Any
 
-from typer import Option
+import click
 
 import mmretrieval
-from mmretrieval.cli.options import AsJson, Device, Exact, ModelName, OutFolder, Sources
+from mmretrieval.cli import options
 from mmretrieval.cli.output import counted, print_json
-from mmretrieval.models.names import DEFAULT_MODEL
 
 
-def pack(
-    sources: Sources,
-    out: OutFolder,
-    shard_size: Annotated[int, Option(min=1, help="Samples in each shard.")] = 1000,
-    resize: Annotated[
-        int | None, Option(min=1, help="Shrink pictures until the shorter side has this many pixels.")
-    ] = None,
-    val_fraction: Annotated[float, Option(help="The share of pictures to hold out in DIR/val, such as 0.1.")] = 0.0,
-    seed: Annotated[int, Option(help="Decides the order, and which pictures are held out.")] = 0,
-    as_json: AsJson = False,
-) -> None:
-    """Write pictures, with their captions and labels, as WebDataset shards."""
-    report = mmretrieval.pack(sources, out, shard_size=shard_size, resize=resize, val_fraction=val_fraction, seed=seed)
+@click.command(epilog=options.SOURCE_HELP)
+@options.source
+@options.out
+@click.option("--shard-size", type=options.POSITIVE, default=1000, metavar="N", help="Samples in each shard.")
+@click.option("--resize", type=options.POSITIVE, metavar="PIXELS", help="Shrink pictures' shorter side to this.")
+@click.option("--val-fraction", default=0.0, help="The share of pictures to hold out in DIR/val, such as 0.1.")
+@click.option("--seed", default=0, help="Decides the order, and which pictures are held out.")
+@options.as_json
+def pack(out: Path, as_json: bool, **settings: Any) -> None:
+    """Write pictures, captions and labels as WebDataset shards."""
+    report = mmretrieval.pack(out=out, **settings)
     if as_json:
         return print_json(report)
     held_out = f", and {report.val:,} for validation into {out / 'val'}" if report.val else ""
     return print(f"Packed {counted(report.train, 'picture')} into {out}{held_out}.")
 
 
-def embed(
-    sources: Sources,
-    out: OutFolder,
-    model: ModelName = DEFAULT_MODEL,
-    device: Device = "auto",
-    exact: Exact = False,
-    as_json: AsJson = False,
-) -> None:
-    """Write the vectors of pictures and captions in clip-retrieval's layout."""
-    report = mmretrieval.embed(sources, out, model=model, device=device, exact=exact)
+@click.command(epilog=options.SOURCE_HELP)
+@options.source
+@options.out
+@options.model
+@options.device
+@options.exact
+@options.as_json
+def embed(out: Path, as_json: bool, **settings: Any) -> None:
+    """Write vectors in clip-retrieval's layout."""
+    report = mmretrieval.embed(out=out, **settings)
     if as_json:
         return print_json(report)
     return print(f"Wrote the vectors of {counted(report.count, 'picture')} to {out}.")

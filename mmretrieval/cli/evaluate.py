@@ -1,49 +1,50 @@
 """`eval`."""
 
-from typer import Typer
+from typing import Any
+
+import click
 
 import mmretrieval
 from mmretrieval.cli import options
 from mmretrieval.cli.output import print_json, print_table
-from mmretrieval.models.names import DEFAULT_MODEL
 
-app = Typer(help="Measure a model on captioned or labelled pictures.", no_args_is_help=True)
-
-
-@app.command()
-def retrieval(
-    sources: options.Sources,
-    model: options.ModelName = DEFAULT_MODEL,
-    device: options.Device = "auto",
-    exact: options.Exact = False,
-    as_json: options.AsJson = False,
-) -> None:
-    """Recall at 1, 5 and 10: text to picture (image_retrieval) and picture to text (text_retrieval)."""
-    _print_scores(mmretrieval.evaluate_retrieval(sources, model=model, device=device, exact=exact), as_json)
+_int8 = click.option("--int8", is_flag=True, help="Measure the fast CPU engine, which index and search use.")
 
 
-@app.command()
-def zeroshot(
-    sources: options.Sources,
-    labels: options.Labels = None,
-    labels_file: options.LabelsFile = None,
-    templates: options.Templates = None,
-    templates_file: options.TemplatesFile = None,
-    model: options.ModelName = DEFAULT_MODEL,
-    device: options.Device = "auto",
-    exact: options.Exact = False,
-    as_json: options.AsJson = False,
-) -> None:
-    """Accuracy of classifying from prompts. The first label names class 0."""
-    scores = mmretrieval.evaluate_zeroshot(
-        sources,
-        options.chosen_labels(labels, labels_file),
-        templates=options.chosen_templates(templates, templates_file),
-        model=model,
-        device=device,
-        exact=exact,
-    )
-    _print_scores(scores, as_json)
+@click.group("eval")
+def evaluate() -> None:
+    """Measure a model on captioned or labelled pictures."""
+
+
+@evaluate.command(epilog=options.SOURCE_HELP)
+@options.source
+@options.model
+@options.device
+@options.exact
+@_int8
+@options.as_json
+def retrieval(as_json: bool, **settings: Any) -> None:
+    """Recall at 1, 5 and 10 on captioned pictures.
+
+    image_retrieval is from text to picture, and text_retrieval from picture to text.
+    """
+    _print_scores(mmretrieval.evaluate_retrieval(**settings), as_json)
+
+
+@evaluate.command(epilog=options.SOURCE_HELP)
+@options.source
+@options.prompts
+@options.model
+@options.device
+@options.exact
+@_int8
+@options.as_json
+def zeroshot(as_json: bool, **settings: Any) -> None:
+    """Accuracy of classifying labelled pictures from prompts.
+
+    A picture's label is one of the given labels, or a position among them, from 0.
+    """
+    _print_scores(mmretrieval.evaluate_zeroshot(**settings), as_json)
 
 
 def _print_scores(scores: dict[str, float], as_json: bool) -> None:

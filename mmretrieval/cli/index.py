@@ -1,60 +1,58 @@
 """`index`, `search` and `info`."""
 
-from pathlib import Path
-from typing import Annotated
+from typing import Any
 
-from typer import Argument, Option
+import click
 
 import mmretrieval
-from mmretrieval.cli.options import MODEL_HELP, AsJson, Device, Exact, IndexFolder, IndexModel, Sources
+from mmretrieval.cli import options
 from mmretrieval.cli.output import counted, print_json, print_table
 
 _SKIPS_SHOWN = 20
 
 
-def index(
-    sources: Sources,
-    folder: IndexFolder,
-    model: Annotated[
-        str | None, Option(help=f"{MODEL_HELP} Default: the index's own, or quality for a new one.")
-    ] = None,
-    prune: Annotated[
-        bool, Option("--prune", help="Remove vanished pictures even if they are most of a source.")
-    ] = False,
-    device: Device = "auto",
-    exact: Exact = False,
-    as_json: AsJson = False,
-) -> None:
+@click.command(epilog=f"{options.SOURCE_HELP} Here it may also be a folder that embed wrote.")
+@options.source
+@options.index
+@click.option("--model", metavar="NAME", help=f"{options.MODEL_HELP} Default: the index's own, or else quality.")
+@click.option("--prune", is_flag=True, help="Remove vanished pictures even if they are most of a source.")
+@options.device
+@options.exact
+@options.as_json
+def index(index: str, as_json: bool, **settings: Any) -> None:
     """Build an index, or bring it up to date."""
-    report = mmretrieval.update_index(sources, folder, model=model, device=device, exact=exact, prune=prune)
+    report = mmretrieval.update_index(index=index, **settings)
     if as_json:
         return print_json(report)
     changes = f"{report.embedded:,} embedded, {report.removed:,} removed, {len(report.skipped):,} skipped"
-    return print(f"{folder} holds {counted(report.count, 'picture')}: {changes}.")
+    return print(f"{index} holds {counted(report.count, 'picture')}: {changes}.")
 
 
-def search(
-    folder: IndexFolder,
-    text: Annotated[list[str] | None, Argument(metavar="[TEXT]", help="What to look for.", show_default=False)] = None,
-    image: Annotated[Path | None, Option(metavar="FILE", help="Look for pictures like this one.")] = None,
-    top: Annotated[int, Option(min=1, help="How many results.")] = 10,
-    model: IndexModel = None,
-    device: Device = "auto",
-    exact: Exact = False,
-    as_json: AsJson = False,
-) -> None:
+@click.command()
+@click.argument("text", nargs=-1)
+@click.option("--image", metavar="FILE", help="Look for pictures like this one.")
+@options.index
+@click.option("--top", type=options.POSITIVE, default=10, metavar="N", help="How many results.")
+@options.index_model
+@options.device
+@options.exact
+@options.as_json
+def search(text: tuple[str, ...], image: str | None, index: str, top: int, as_json: bool, **settings: Any) -> None:
     """Find pictures by text, by picture, or by both."""
-    with mmretrieval.Index.open(folder, model=model, device=device, exact=exact) as opened:
-        hits = opened.search(" ".join(text or []), image=image, top=top)
+    with mmretrieval.Index.open(index, **settings) as opened:
+        hits = opened.search(" ".join(text), image=image, top=top)
     if as_json:
         return print_json(hits)
     rows = ([f"{hit.score:.3f}", hit.path, f"and {len(hit.copies)} identical" if hit.copies else ""] for hit in hits)
     return print_table(["score", "path", ""], rows)
 
 
-def info(folder: IndexFolder, as_json: AsJson = False) -> None:
+@click.command()
+@options.index
+@options.as_json
+def info(index: str, as_json: bool) -> None:
     """Describe an index."""
-    with mmretrieval.Index.open(folder) as opened:
+    with mmretrieval.Index.open(index) as opened:
         facts = opened.info()
     if as_json:
         return print_json(facts)

@@ -1,38 +1,37 @@
 """The `mmretrieval` command."""
 
+import atexit
+import gc
 import io
 import logging
 import sqlite3
 import sys
 
-from typer import Typer
+import click
 
 from mmretrieval.cli import classify, data, evaluate, index, train, web
 from mmretrieval.cli.output import printable
 from mmretrieval.errors import UserError, reason
 
-app = Typer(
-    help="Train, index and search CLIP-style image-text models.",
-    no_args_is_help=True,
-    add_completion=False,
-    pretty_exceptions_enable=False,
-    rich_markup_mode=None,
-    context_settings={"help_option_names": ["--help", "-h"], "max_content_width": 120},
+
+@click.group(
+    commands=[
+        web.demo,
+        web.serve,
+        index.index,
+        index.search,
+        index.info,
+        classify.classify,
+        data.embed,
+        data.pack,
+        train.train,
+        evaluate.evaluate,
+    ],
+    context_settings={"help_option_names": ["--help", "-h"], "max_content_width": 120, "show_default": True},
 )
-_COMMANDS = (
-    web.demo,
-    index.index,
-    index.search,
-    web.serve,
-    index.info,
-    classify.classify,
-    data.embed,
-    data.pack,
-    train.train,
-)
-for command in _COMMANDS:
-    app.command()(command)
-app.add_typer(evaluate.app, name="eval")
+@click.version_option(package_name="mmretrieval")
+def app() -> None:
+    """Train, index and search CLIP-style image-text models."""
 
 
 class _Notices(logging.Handler):
@@ -44,13 +43,14 @@ class _Notices(logging.Handler):
 
 
 def main() -> None:
+    atexit.register(gc.freeze)  # Collecting garbage on the way out would add a tenth to a search's time.
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace")
     log = logging.getLogger("mmretrieval")
     log.handlers, log.propagate = [_Notices()], False
     log.setLevel(logging.INFO)
     try:
-        app(prog_name="mmretrieval")
+        app(prog_name="mmretrieval", windows_expand_args=False)
     except UserError as error:
         sys.exit(f"Error: {printable(str(error))}")
     except (OSError, sqlite3.OperationalError) as error:  # A full disk, or a folder that is not ours to write in.

@@ -1,51 +1,57 @@
 """Flags that several commands share."""
 
 import csv
+from collections.abc import Callable
+from functools import wraps
 from pathlib import Path
-from typing import Annotated
+from typing import Any
 
-from typer import Argument, Option
+import click
 
 from mmretrieval.errors import UserError
+from mmretrieval.models.names import DEFAULT_MODEL
 
 MODEL_HELP = "quality, fast, an open_clip ARCH/TAG or hf-hub: name, a transformers id, or a model folder."
+SOURCE_HELP = (
+    "A SOURCE is a picture, a folder, a table (CSV, TSV, JSON Lines, Parquet), COCO captions, "
+    "or shards (a file, a folder, a glob, {000..099} braces, :: between several)."
+)
+POSITIVE = click.IntRange(min=1)
 
-Sources = Annotated[
-    list[str],
-    Argument(
-        metavar="SOURCE...",
-        help="A picture, a folder, a table (CSV, TSV, JSON Lines, Parquet), COCO captions, or shards.",
-        show_default=False,
-    ),
-]
-ModelName = Annotated[str, Option("--model", help=MODEL_HELP)]
-IndexModel = Annotated[str | None, Option("--model", help="Fail unless the index was made with this model.")]
-IndexFolder = Annotated[Path, Option("--index", metavar="DIR", help="The index's folder.", show_default=False)]
-OutFolder = Annotated[Path, Option("--out", metavar="DIR", help="A new or empty folder.", show_default=False)]
-Device = Annotated[str, Option("--device", help="auto, cpu, cuda, cuda:1, mps, ...")]
-Exact = Annotated[bool, Option("--exact", help="Run the model in float32 in its own library, not in the fast engine.")]
-AsJson = Annotated[bool, Option("--json", help="Print one JSON value.")]
-Labels = Annotated[str | None, Option("--labels", help='Labels or whole prompts, with commas between: cat,"dog, wet".')]
-LabelsFile = Annotated[Path | None, Option("--labels-file", help="Labels or whole prompts, one a line.")]
-Templates = Annotated[
-    list[str] | None,
-    Option("--template", help="A prompt with {} or {c} for the label; may be repeated. Default: a photo of a {}."),
-]
-TemplatesFile = Annotated[Path | None, Option("--templates-file", help="Templates, one a line; they are averaged.")]
+source = click.argument("source", nargs=-1, required=True)
+index = click.option("--index", metavar="DIR", required=True, help="The index's folder.")
+out = click.option("--out", type=Path, metavar="DIR", required=True, help="A new or empty folder.")
+model = click.option("--model", metavar="NAME", default=DEFAULT_MODEL, help=MODEL_HELP)
+index_model = click.option("--model", metavar="NAME", help="Fail unless the index was made with this model.")
+device = click.option("--device", metavar="NAME", default="auto", help="cpu, cuda, cuda:1, mps, ...")
+exact = click.option("--exact", is_flag=True, help="Run the model in float32 in its own library. Slower.")
+as_json = click.option("--json", "as_json", is_flag=True, help="Print one JSON value.")
 
 
-def chosen_labels(labels: str | None, file: Path | None) -> list[str]:
-    from mmretrieval.data.text import read_lines
+def prompts(command: Callable[..., None]) -> Callable[..., None]:
+    """Adds the flags for labels and templates, and hands the command the lists `labels` and `templates`."""
 
-    if labels is None and file is not None:
-        return read_lines(file)
-    if labels is None or file is not None:
-        raise UserError("Give the labels once: either --labels cat,dog or --labels-file FILE.")
+    @click.option("--labels", metavar="A,B", help='Labels or whole prompts, with commas between: cat,"dog, wet".')
+    @click.option("--labels-file", metavar="FILE", help="Labels or whole prompts, one a line.")
+    @click.option("--template", multiple=True, help="A prompt with {} or {c} for the label. Default: a photo of a {}.")
+    @click.option("--templates-file", metavar="FILE", help="Templates, one a line. Several are averaged.")
+    @wraps(command)
+    def with_lists(
+        labels: str | None, labels_file: str | None, template: tuple[str, ...], templates_file: str | None, **rest: Any
+    ) -> None:
+        from mmretrieval.data.text import read_lines
+
+        if bool(labels) == bool(labels_file):
+            raise UserError("Give the labels once: either --labels cat,dog or --labels-file FILE.")
+        command(
+            labels=read_lines(labels_file) if labels_file else _split(labels or ""),
+            templates=[*template, *(read_lines(templates_file) if templates_file else [])],
+            **rest,
+        )
+
+    return with_lists
+
+
+def _split(labels: str) -> list[str]:
     rows = csv.reader(labels.replace("，", ",").splitlines(), skipinitialspace=True)
     return [label.strip() for row in rows for label in row if label.strip()]
-
-
-def chosen_templates(templates: list[str] | None, file: Path | None) -> list[str]:
-    from mmretrieval.data.text import read_lines
-
-    return [*(templates or []), *(read_lines(file) if file else [])]

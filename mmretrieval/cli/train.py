@@ -1,13 +1,12 @@
 """`train`."""
 
 import os
-from pathlib import Path
-from typing import TYPE_CHECKING, Annotated
+from typing import TYPE_CHECKING, Any
 
-from typer import Option
+import click
 
 import mmretrieval
-from mmretrieval.cli.options import MODEL_HELP, AsJson, Device, chosen_templates
+from mmretrieval.cli import options
 from mmretrieval.cli.output import print_json, print_table
 from mmretrieval.errors import UserError
 
@@ -16,97 +15,74 @@ if TYPE_CHECKING:
     from mmretrieval.train.validation import ZeroShot
 
 
+def _switch(name: str, help: str) -> Any:
+    """None unless it is given, so that the recipe's value stands."""
+    return click.option(name, is_flag=True, default=None, help=help)
+
+
+@click.command(epilog=f"A flag overrides the recipe. {options.SOURCE_HELP} Quote a glob or braces.")
+@click.option(
+    "--train-data", metavar="SOURCE", multiple=True, required=True, help="Captioned pictures, or shards' URLs."
+)
+@click.option("--val-data", metavar="SOURCE", multiple=True, help="Default: a part of the training data.")
+@click.option("--out", metavar="DIR", required=True, help="A new folder, or that of this same run, to resume it.")
+@click.option("--config", metavar="RECIPE", help="A TOML file, or finetune (the default), finetune-quick, lora, ...")
+@click.option("--model", metavar="NAME", help=f"{options.MODEL_HELP} Default: quality.")
+@_switch("--from-scratch", "Take only the model's architecture, with random weights.")
+@click.option("--batch-size", type=int, help="Pictures a step, in each process. Any size fits in memory.")
+@click.option("--epochs", type=float, help="Passes over the training data.")
+@click.option("--max-steps", type=int, help="Optimizer steps. Overrides --epochs.")
+@click.option("--lr", type=float, help="The peak learning rate.")
+@click.option("--wd", type=float, help="Weight decay.")
+@click.option("--warmup", type=int, help="Warm-up steps. Default: a tenth of the run.")
+@click.option("--loss", help="infonce or sigmoid.")
+@_switch("--lock-image", "Leave the picture tower as it is.")
+@_switch("--lock-text", "Leave the text tower as it is.")
+@click.option("--blend", type=float, help="The share of the weights' change to keep. Less forgets less.")
+@click.option("--train-weights", metavar="3,1", help="With --train-data repeated: each source's share of a batch.")
+@click.option("--zeroshot-data", metavar="SOURCE", help="Labelled pictures, to measure forgetting.")
+@click.option("--zeroshot-labels-file", metavar="FILE", help="Their labels, one a line.")
+@click.option("--zeroshot-templates-file", metavar="FILE", help="Their templates, one a line.")
+@click.option("--seed", type=int, help="Decides the order, the held-out part and any random weights.")
+@click.option("--precision", help="auto, fp32, amp_bf16, or amp for float16.")
+@click.option("--micro-batch", type=int, help="Pictures in the model at once. Default: what fits.")
+@click.option("--workers", type=int, help="Threads that decode pictures. Default: one a core.")
+@_switch("--fsdp", "Under torchrun, shard the model across the processes.")
+@_switch("--compile", "Use torch.compile. It takes minutes to start.")
+@_switch("--tensorboard", "Also write curves to DIR/tensorboard.")
+@options.device
+@options.as_json
 def train(
-    train_data: Annotated[
-        list[str], Option(metavar="SOURCE", help="Captioned pictures, or shards' URLs; may be repeated.")
-    ],
-    out: Annotated[Path, Option(metavar="DIR", help="A new folder, or that of this same run, to resume it.")],
-    val_data: Annotated[
-        list[str] | None, Option(metavar="SOURCE", help="Default: a part of the training data.")
-    ] = None,
-    config: Annotated[
-        str | None,
-        Option(
-            metavar="RECIPE",
-            help="A TOML file, or finetune (the default), finetune-full, finetune-quick, lora, scratch, ...",
-        ),
-    ] = None,
-    model: Annotated[str | None, Option(help=f"{MODEL_HELP} Default: quality.")] = None,
-    from_scratch: Annotated[
-        bool, Option("--from-scratch", help="Take only the model's architecture, with random weights.")
-    ] = False,
-    batch_size: Annotated[int | None, Option(help="Pictures a step, in each process. Any size fits in memory.")] = None,
-    epochs: Annotated[float | None, Option(help="Passes over the training data.")] = None,
-    max_steps: Annotated[int | None, Option(help="Optimizer steps. Overrides --epochs.")] = None,
-    lr: Annotated[float | None, Option(help="The peak learning rate.")] = None,
-    wd: Annotated[float | None, Option(help="Weight decay.")] = None,
-    warmup: Annotated[int | None, Option(help="Warm-up steps. Default: a tenth of the run.")] = None,
-    loss: Annotated[str | None, Option(help="infonce or sigmoid.")] = None,
-    lock_image: Annotated[bool, Option("--lock-image", help="Leave the picture tower as it is.")] = False,
-    lock_text: Annotated[bool, Option("--lock-text", help="Leave the text tower as it is.")] = False,
-    blend: Annotated[float | None, Option(help="The share of the weights' change to keep. Less forgets less.")] = None,
-    train_weights: Annotated[str | None, Option(metavar="3,1", help="Each training source's share of a batch.")] = None,
-    zeroshot_data: Annotated[
-        str | None, Option(metavar="SOURCE", help="Labelled pictures, to measure forgetting.")
-    ] = None,
-    zeroshot_labels_file: Annotated[Path | None, Option(help="Their labels, one a line.")] = None,
-    zeroshot_templates_file: Annotated[Path | None, Option(help="Their templates, one a line.")] = None,
-    seed: Annotated[int | None, Option(help="Decides the order, the held-out part and any random weights.")] = None,
-    precision: Annotated[str | None, Option(help="auto, fp32, amp_bf16, or amp for float16.")] = None,
-    micro_batch: Annotated[int | None, Option(help="Pictures in the model at once. Default: what fits.")] = None,
-    workers: Annotated[int | None, Option(help="Threads that decode pictures. Default: one a core.")] = None,
-    fsdp: Annotated[bool, Option("--fsdp", help="Under torchrun, shard the model across the processes.")] = False,
-    compile: Annotated[bool, Option("--compile", help="Use torch.compile. It takes minutes to start.")] = False,
-    tensorboard: Annotated[bool, Option("--tensorboard", help="Also write curves to DIR/tensorboard.")] = False,
-    device: Device = "auto",
-    as_json: AsJson = False,
+    config: str | None,
+    train_weights: str | None,
+    zeroshot_data: str | None,
+    zeroshot_labels_file: str | None,
+    zeroshot_templates_file: str | None,
+    as_json: bool,
+    **settings: Any,
 ) -> None:
-    """Tune a model on captioned pictures. Writes DIR/model, DIR/metrics.jsonl and DIR/report.html."""
-    switches = {
-        "from_scratch": from_scratch,
-        "lock_image": lock_image,
-        "lock_text": lock_text,
-        "fsdp": fsdp,
-        "compile": compile,
-        "tensorboard": tensorboard,
-    }
-    recipe = mmretrieval.load_recipe(
-        config,
-        model=model,
-        batch_size=batch_size,
-        epochs=epochs,
-        max_steps=max_steps,
-        lr=lr,
-        wd=wd,
-        warmup=warmup,
-        loss=loss,
-        blend=blend,
-        train_weights=train_weights.split(",") if train_weights else None,
-        seed=seed,
-        precision=precision,
-        micro_batch=micro_batch,
-        workers=workers,
-        **{name: True for name, given in switches.items() if given},
-    )
-    zeroshot = _zeroshot(zeroshot_data, zeroshot_labels_file, zeroshot_templates_file)
+    """Tune a model on captioned pictures.
+
+    Writes DIR/model, DIR/metrics.jsonl and DIR/report.html. The same command again resumes.
+    """
     report = mmretrieval.train_model(
-        train_data, out, recipe=recipe, val_data=val_data, zeroshot=zeroshot, device=device
+        recipe=config,
+        train_weights=train_weights.split(",") if train_weights else None,
+        zeroshot=_zeroshot(zeroshot_data, zeroshot_labels_file, zeroshot_templates_file),
+        **settings,
     )
     if os.environ.get("RANK", "0") == "0":  # Under torchrun, every process has the report.
         (print_json if as_json else _print_report)(report)
 
 
-def _zeroshot(source: str | None, labels: Path | None, templates: Path | None) -> "ZeroShot | None":
+def _zeroshot(source: str | None, labels: str | None, templates: str | None) -> "ZeroShot | None":
     if not (source or labels or templates):
         return None
     if not (source and labels):
-        raise UserError(
-            "Measuring forgetting needs both --zeroshot-data and --zeroshot-labels-file; give the other too."
-        )
+        raise UserError("Measuring forgetting needs both --zeroshot-data and --zeroshot-labels-file; give both.")
     from mmretrieval.data.text import read_lines
-    from mmretrieval.train.validation import ZeroShot
 
-    return ZeroShot(source, read_lines(labels), chosen_templates(None, templates))
+    return mmretrieval.ZeroShot(source, read_lines(labels), read_lines(templates) if templates else None)
 
 
 def _print_report(report: "TrainReport") -> None:

@@ -1,39 +1,39 @@
 """`serve` and `demo`."""
 
-from pathlib import Path
-from typing import Annotated
+from functools import partial
+from typing import Any
 
-from typer import Argument, Option
+import click
 
 import mmretrieval
-from mmretrieval.cli.options import Device, Exact, IndexFolder, IndexModel, ModelName
+from mmretrieval.cli import options
 from mmretrieval.web import DEFAULT_PORT
 
-Port = Annotated[int, Option("--port", min=0, max=65535, help="The port on this machine; 0 takes any free one.")]
-Browser = Annotated[bool, Option("--browser/--no-browser", help="Open the page in a browser.")]
+_port = click.option(
+    "--port", type=click.IntRange(0, 65535), default=DEFAULT_PORT, metavar="N", help="0 takes any free one."
+)
+_browser = partial(click.option, "--browser/--no-browser", help="Open the page in a browser.")
 
 
-def serve(
-    folder: IndexFolder,
-    port: Port = DEFAULT_PORT,
-    browser: Browser = False,
-    model: IndexModel = None,
-    device: Device = "auto",
-    exact: Exact = False,
-) -> None:
+@click.command()
+@options.index
+@_port
+@_browser(default=False)
+@options.index_model
+@options.device
+@options.exact
+def serve(**settings: Any) -> None:
     """Serve an index's search page and HTTP API to this machine."""
-    mmretrieval.serve(folder, port=port, browser=browser, model=model, device=device, exact=exact)
+    mmretrieval.serve(**settings)
 
 
-def demo(
-    folder: Annotated[
-        Path | None, Argument(metavar="[FOLDER]", help="Your pictures. Default: sample photos.", show_default=False)
-    ] = None,
-    port: Port = DEFAULT_PORT,
-    browser: Browser = True,
-    model: ModelName = "quality",
-    device: Device = "auto",
-    exact: Exact = False,
-) -> None:
+@click.command()
+@click.argument("folder", required=False)
+@_port
+@_browser(default=True)
+@options.model
+@options.device
+@options.exact
+def demo(**settings: Any) -> None:
     """Index a folder, or sample photos, and open the search page."""
-    mmretrieval.demo(folder, port=port, browser=browser, model=model, device=device, exact=exact)
+    mmretrieval.demo(**settings)

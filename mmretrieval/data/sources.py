@@ -26,7 +26,7 @@ MAX_BRACE_NAMES = 1_000_000
 def read_samples(source: Source, skips: Skips) -> list[Sample]:
     """Lists the samples of one source or several, each picture once. No picture is decoded yet."""
     samples: dict[str, Sample] = {}
-    with progress("Listing", unit="samples", leave=False) as bar:
+    with progress("Listing", unit="samples") as bar:
         for part in source_parts(source):
             found = False
             for path in expand(part):

@@ -26,11 +26,10 @@ class Guess:
 
 
 @dataclass(frozen=True)
-class Classification:
+class Classification(Guess):
+    """A picture's best guess."""
+
     path: str
-    label: str
-    score: float
-    cosine: float
     runners_up: list[Guess]
 
 
@@ -80,6 +79,6 @@ def classify(
     rows = []
     for sample, vector in classifier.model.stream_samples(samples, skips):
         best, *others = classifier.rank(vector, top)
-        rows.append(Classification(sample.path, best.label, best.score, best.cosine, others))
+        rows.append(Classification(best.label, best.score, best.cosine, sample.path, others))
     skips.finish(len(rows))
     return rows

@@ -65,7 +65,7 @@ class Graph:
         with self._weights.open("ab") as file:
             file.write(bytes(-file.tell() % _ALIGNMENT))
             place = {"location": self._weights.name, "offset": file.tell(), "length": array.nbytes}
-            file.write(np.ascontiguousarray(array))
+            file.write(np.ascontiguousarray(array).data)
         tensor = onnx.TensorProto(
             name=name,
             dims=array.shape,

@@ -26,7 +26,7 @@ from mmretrieval.encode.cpu.weights import Linear, Norm
 
 _GROUP = 16
 _ZERO = np.uint8(128)
-_TINY = np.float32(1e-20)
+_TINY = 1e-20
 _FEW_TOKENS = 100
 
 
@@ -54,7 +54,7 @@ class Int8Dense(Dense):
             return self._per_token(x, evened)
 
         # A norm bounds its output, so one scale serves every token, and saves a pass over each layer's output.
-        step = max(np.abs(_mixed(((seen - centre) * gain).T)).max() / 127, _TINY)
+        step = max(float(np.abs(_mixed(((seen - centre) * gain).T)).max()) / 127, _TINY)
         x = self.graph("QuantizeLinear", x, step, _ZERO)
         return [self._product(x, step, layer.weight, layer.bias) for layer in evened]
 
