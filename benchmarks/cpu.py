@@ -74,8 +74,9 @@ class Benchmark:
     def index(self) -> None:
         large = make_photos(self.arguments.large_photos, self.work / "large", 100, EIGHT_MEGAPIXELS)
         for what, photos in (("1,000 web-size", self.web_photos(1000)), ("100 8-megapixel", large)):
-            ours, peer = self.our_index(photos), self.rclip.index(photos)
-            report(f"`index`, {what} photos, against rclip", ours.seconds, peer.seconds, "s")
+            peer, ours = self.rclip.index(photos), self.our_index(photos)
+            search = process_cost([COMMAND, "search", QUERY, "--index", self.work / "index"])  # As rclip does one.
+            report(f"`index`, {what} photos, against rclip", ours.seconds + search.seconds, peer.seconds, "s")
             report("The same, peak memory", ours.megabytes, peer.megabytes, "MB")
 
     def quality(self) -> None:

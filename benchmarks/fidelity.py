@@ -18,8 +18,8 @@ Pair = tuple[np.ndarray, np.ndarray]
 
 class Comparison:
     def __init__(self, model: str, work: Path) -> None:
-        self._models = {"engine": load_model(model), "exact": load_model(model, exact=True)}
-        self._work = work / Path(model).name
+        self._models = {"engine": load_model(model, device="cpu"), "exact": load_model(model, exact=True)}
+        self._work = work / self._models["exact"].checkpoint.fingerprint[:12]
         self._work.mkdir(parents=True, exist_ok=True)
 
     def cosines(self, name: str, encode: Callable[[Model, Sequence], np.ndarray], inputs: Sequence) -> Pair:

@@ -16,6 +16,7 @@ import open_clip
 import safetensors.torch
 import torch
 import torchvision
+import transformers
 import webdataset
 from photos import WEB_SIZE, make_photos
 from timing import medians, report, seconds
@@ -42,6 +43,17 @@ def save_random_model(folder: Path) -> Path:
     return folder
 
 
+def save_random_siglip(folder: Path) -> Path:
+    """The architecture of `quality`, with a vocabulary of bytes."""
+    names = ["<pad>", "<eos>", "<bos>", "<unk>", "<mask>", *(f"<0x{byte:02X}>" for byte in range(256))]
+    vocabulary = {name: number for number, name in enumerate(names)}
+    text = {"vocab_size": len(names), "bos_token_id": 2, "eos_token_id": 1}
+    transformers.SiglipModel(transformers.SiglipConfig(text_config=text)).save_pretrained(folder)
+    transformers.GemmaTokenizer(vocab=vocabulary, merges=[], add_eos_token=True).save_pretrained(folder)
+    transformers.SiglipImageProcessor().save_pretrained(folder)
+    return folder
+
+
 def check(what: str, found: np.ndarray, expected: np.ndarray, *, mean: float, worst: float) -> bool:
     cosines = (found * expected).sum(axis=1)
     passed = bool(cosines.mean() >= mean and cosines.min() >= worst)
@@ -52,10 +64,11 @@ def check(what: str, found: np.ndarray, expected: np.ndarray, *, mean: float, wo
 def check_vectors(folder: Path, samples: list[Sample], device: str) -> bool:
     reference, model = load_model(folder, device="cpu", exact=True), load_model(folder, device=device)
     exact = load_model(folder, device=device, exact=True)
+    full_batch = samples * (BATCH_SIZE // len(samples) if device != "cpu" else 1)
     images, texts, together = (
         reference.encode_images(samples),
         reference.encode_texts(CHECK_TEXTS),
-        model.encode_images(samples),
+        model.encode_images(full_batch)[: len(samples)],
     )
     alone = np.concatenate([model.encode_images([sample]) for sample in samples])
     same, close = {"mean": 0.9999, "worst": 0.9999}, {"mean": 0.997, "worst": 0.97}
@@ -124,6 +137,7 @@ def main() -> None:
         pack(photos, shards, shard_size=max(1, arguments.pictures // (4 * core_count())))
         samples = read_samples(shards, Skips())
         passed = check_vectors(folder, samples[:32], device)
+        passed &= check_vectors(save_random_siglip(work / "siglip"), samples[:4], device)
         passed &= check_index(folder, shards / "train-000000.tar", work / "index", device)
         time_shards(folder, shards, device)
         try_decoding_on_the_card(samples[:4096], device)

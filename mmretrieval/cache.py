@@ -2,13 +2,17 @@
 
 import hashlib
 import json
+import logging
 import os
 from collections.abc import Callable, Sequence
-from contextlib import suppress
+from contextlib import AbstractContextManager, suppress
 from pathlib import Path
 from typing import Any, TypeVar
 
-from mmretrieval.files import remove, size_on_disk, staged, stamp
+from mmretrieval.errors import UserError, reason
+from mmretrieval.files import absolute, remove, size_on_disk, staged, stamp
+
+log = logging.getLogger(__name__)
 
 T = TypeVar("T")
 
@@ -16,10 +20,14 @@ GIB = 1 << 30
 _DAMAGE = (OSError, ValueError, LookupError, TypeError)
 
 
+class ReadOnlyCacheError(UserError):
+    """An entry is missing, and cannot be made."""
+
+
 def cache_folder() -> Path:
     """The folder named by `MMRETRIEVAL_CACHE`, or the platform's usual place."""
     if chosen := os.environ.get("MMRETRIEVAL_CACHE"):
-        return Path(chosen).expanduser().absolute()
+        return absolute(chosen)
     import platformdirs
 
     return platformdirs.user_cache_path("mmretrieval", appauthor=False)
@@ -43,31 +51,49 @@ def cached(
     with suppress(*_DAMAGE):
         return read(path)
 
-    from filelock import FileLock
-
-    with FileLock(path.with_suffix(".lock")):
+    with _locked(path):
         with suppress(*_DAMAGE):  # Another process may have made it while we waited.
             return read(path)
         for stale in (path, *path.parent.glob(f".{path.name}.*")):
             remove(stale)
         with staged(path) as draft:
             write(draft)
-        if limit is not None:
-            _trim(path, limit)
-        return read(path)
+        value = read(path)
+    if limit is not None:
+        _trim(path, limit)
+    return value
+
+
+def _locked(entry: Path) -> AbstractContextManager[object]:
+    from filelock import FileLock, Timeout
+
+    lock = FileLock(entry.with_suffix(".lock"))
+    try:
+        return lock.acquire(timeout=3)
+    except Timeout:
+        log.info("Waiting for another job that is preparing the same thing in %s.", entry.parent)
+        return lock.acquire()
+    except OSError as error:
+        raise ReadOnlyCacheError(
+            f"Cannot write to the cache {cache_folder()} ({reason(error)}); set MMRETRIEVAL_CACHE to another folder."
+        ) from error
 
 
 def fingerprint(files: Sequence[Path]) -> str:
     """A hash of the files' names and contents. They are read again only after one of them has changed."""
 
-    def write(entry: Path) -> None:
+    def compute() -> str:
         total = hashlib.sha256()
         for file in files:
             with file.open("rb") as stream:
                 total.update(os.fsencode(file.name) + b"\0" + hashlib.file_digest(stream, "sha256").digest())
-        entry.write_text(json.dumps(total.hexdigest()))
+        return total.hexdigest()
 
-    return cached("fingerprints", [(file.name, file.stat().st_ino, stamp(file)) for file in files], write, read_json)
+    key = [(file.name, file.stat().st_ino, stamp(file)) for file in files]
+    try:
+        return cached("fingerprints", key, lambda entry: entry.write_text(json.dumps(compute())), read_json)
+    except ReadOnlyCacheError:
+        return compute()
 
 
 def read_json(path: Path) -> Any:

@@ -11,6 +11,11 @@ from mmretrieval.errors import UserError
 StrPath = str | os.PathLike[str]
 
 
+def absolute(path: StrPath) -> Path:
+    """The path that a user means, with `~` and `..` spelled out. Links keep their names."""
+    return Path(os.path.abspath(os.path.expanduser(path)))  # noqa: PTH100, PTH111 - pathlib raises on ~nobody, and keeps ..
+
+
 @contextmanager
 def staged(target: Path) -> Iterator[Path]:
     """Yields an unused path to write a file or folder at, and moves that to `target` if the block succeeds.
@@ -29,7 +34,7 @@ def staged(target: Path) -> Iterator[Path]:
 @contextmanager
 def output_folder(folder: StrPath) -> Iterator[Path]:
     """Yields a folder whose contents appear in `folder`, which must be new or empty, if the block succeeds."""
-    folder = Path(folder).expanduser().absolute()
+    folder = absolute(folder)
     if folder.exists() and (not folder.is_dir() or any(folder.glob("[!.]*"))):
         raise UserError(f"{folder} is not empty; choose a new folder, so that nothing is overwritten.")
     # Staged inside and not beside, because the folder may be a mount point or the working directory.

@@ -14,7 +14,7 @@ import transformers
 from hypothesis import given
 from hypothesis import strategies as st
 
-from mmretrieval import load_model
+from mmretrieval import UserError, load_model
 from mmretrieval.cache import cached
 from mmretrieval.data.parallel import map_ahead
 from mmretrieval.encode.cpu import build, calibration, int8
@@ -61,7 +61,7 @@ def variant(folder, vision=(), text=()):
     [
         (
             {"pool_type": "avg", "no_ln_pre": True, "final_ln_after_pool": True, "image_size": 36},
-            {"no_causal_mask": True, "pool_type": "last", "proj_bias": True},
+            {"no_causal_mask": True, "pool_type": "last", "proj_bias": True, "norm_kwargs": {"bias": False}},
             {"image": "int8", "text": "int8"},
         ),
         ({"pool_type": "avg"}, {"pool_type": "first", "no_causal_mask": True}, {"image": "int8", "text": None}),
@@ -104,15 +104,10 @@ def test_an_unfaithful_engine_steps_down(spoilt, expected, open_clip_folder, own
 def test_weights_cannot_overflow_sixteen_bit_sums(seed, spread):
     random = np.random.default_rng(seed)
     weight = random.standard_normal((32, 8)) * np.exp(spread * random.standard_normal((32, 1)))
-    rounded = np.rint(weight / int8._weight_scale(weight, narrow_sums=True))
+    rounded = np.rint(weight / int8._weight_scale(weight))
     pairs = rounded.reshape(-1, 2, 8)
     assert 255 * pairs.clip(min=0).sum(axis=1).max() <= 32767
     assert 255 * pairs.clip(max=0).sum(axis=1).min() >= -32768
-
-
-def test_a_wrong_guess_about_overflow_still_gives_faithful_vectors(open_clip_folder, own_cache, monkeypatch):
-    monkeypatch.setattr(int8, "_has_narrow_sums", lambda: False)
-    assert worst_cosine(open_clip_folder) >= 0.997
 
 
 def test_a_vector_does_not_depend_on_its_batch(model_folder):
@@ -144,6 +139,20 @@ def test_a_damaged_engine_heals(siglip_folder, own_cache):
         for file in files:
             damage(file)
         np.testing.assert_array_equal(vectors(load_model(siglip_folder)), expected)
+
+
+def test_a_running_model_outlives_its_cache(siglip_folder, own_cache):
+    expected, model = vectors(load_model(siglip_folder)), load_model(siglip_folder)
+    model.warm_up()
+    shutil.rmtree(own_cache)
+    np.testing.assert_allclose(vectors(model), expected, atol=1e-6)
+    assert len(model.encode_texts(["long " * 100])) == 1
+
+
+def test_an_unwritable_cache_is_named(open_clip_folder, own_cache):
+    own_cache.write_text("a file, where not even root can make a folder")
+    with pytest.raises(UserError, match="set MMRETRIEVAL_CACHE"):
+        load_model(open_clip_folder)
 
 
 def test_a_cached_engine_needs_neither_torch_nor_a_network(model, open_clip_folder, photos, tmp_path):
@@ -184,7 +193,11 @@ def test_our_tokens_are_the_librarys(tokenizers, texts):
 def test_sentencepiece_tokens_are_the_librarys(tmp_path):
     texts = [text.lower() for text in calibration.CALIBRATION_TEXTS]
     sentencepiece.SentencePieceTrainer.train(
-        sentence_iterator=iter(texts), model_prefix=str(tmp_path / "spiece"), vocab_size=150, minloglevel=2
+        sentence_iterator=iter(texts),
+        model_prefix=str(tmp_path / "spiece"),
+        vocab_size=400,
+        byte_fallback=True,
+        minloglevel=2,
     )
     library = transformers.SiglipTokenizer(str(tmp_path / "spiece.model"))
     export_tokenizer(library, 64, tmp_path)

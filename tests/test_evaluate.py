@@ -7,7 +7,7 @@ from hypothesis import strategies as st
 from open_clip import build_zero_shot_classifier, create_model, get_tokenizer
 
 from mmretrieval import Classifier, UserError, classify, evaluate_retrieval, evaluate_zeroshot, load_model, pack
-from mmretrieval.encode.prompts import default_template, encode_labels, fill
+from mmretrieval.encode.prompts import encode_labels, fill, make_prompts
 from mmretrieval.evaluate import metrics
 
 
@@ -53,9 +53,16 @@ def test_labels_stay_text_in_templates():
         fill("a photo", "cat")
 
 
-def test_whole_prompts_get_no_template():
-    assert default_template(["cat", "golden retriever", "a dog"]) == "a photo of a {}."
-    assert default_template(["a photo of a cat", "Dogs playing in deep snow", "owl"]) == "{}"
+@pytest.mark.parametrize(
+    ("labels", "prompts"),
+    [
+        (["cat", "sea lion", "photo of a dog"], ["a photo of a cat.", "a photo of a sea lion.", "photo of a dog"]),
+        (["a sleeping cat", "Dogs playing in deep snow", "owl"], None),
+        (["一张猫的照片", "一张狗的照片"], None),
+    ],
+)
+def test_whole_prompts_get_no_template(labels, prompts):
+    assert make_prompts(labels, None) == (prompts or labels)
 
 
 def test_probabilities_use_the_models_temperature(model, photos):

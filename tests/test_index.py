@@ -181,3 +181,45 @@ def test_embedded_vectors_index_without_their_pictures(model, clip_folder, tmp_p
     with pytest.raises(UserError, match="does not say which model"):
         update_index(out, tmp_path / "unknown")
     assert not (tmp_path / "wrong").exists()
+
+
+def test_a_moved_library_leaves_no_dead_paths(folder, photos, model):
+    moved = photos.rename(photos.with_name("moved"))
+    report = update_index(moved, folder)
+    assert (report.count, report.embedded, report.removed) == (12, 0, 12)
+    assert_ranks_like_numpy(Index.open(folder), model, sorted(moved.iterdir()))
+
+
+def test_a_folder_drops_deleted_files_that_were_indexed_by_name(photos, model, tmp_path):
+    update_index(sorted(photos.iterdir()), tmp_path / "index", model=model)
+    (photos / "00.jpg").unlink()
+    assert update_index(photos, tmp_path / "index").count == 11
+
+
+def test_an_unmounted_part_stays_and_a_pruned_source_goes(folder, photos):
+    (photos / "drive").mkdir()
+    for seed in range(100, 160):
+        tiny.picture(seed).save(photos / ("drive" if seed < 125 else "") / f"{seed}.jpg")
+    update_index(photos, folder)
+    for file in (photos / "drive").iterdir():
+        file.unlink()
+    assert update_index(photos, folder).count == 72
+    shutil.rmtree(photos)
+    assert update_index(photos, folder, prune=True).count == 0
+    assert Index.open(folder).search("red") == []
+
+
+def test_a_run_that_indexed_nothing_binds_no_model(photos, model, clip_folder, tmp_path):
+    (tmp_path / "bad.jpg").write_bytes(b"no")
+    with pytest.raises(UserError, match="None of the pictures"):
+        update_index(tmp_path / "bad.jpg", tmp_path / "index", model=model)
+    assert update_index(photos, tmp_path / "index", model=clip_folder).count == 12
+
+
+def test_sources_pool_what_they_say_and_metadata_stays_json(folder, photos):
+    (photos.parent / "rows.jsonl").write_text(
+        '{"image": "photos/00.jpg", "text": "one", "width": NaN}\n{"image": "a\\u0000"}'
+    )
+    assert len(update_index([photos.parent / "rows.jsonl", photos], folder).skipped) == 1
+    [hit] = Index.open(folder).search(image=photos / "00.jpg", top=1)
+    assert (hit.captions, hit.metadata) == (("one",), {"width": None})

@@ -51,6 +51,12 @@ def test_exact_vectors_are_the_librarys_own(model_folder):
     assert worst_cosine(load_model(model_folder, exact=True), library_vectors(model_folder, PICTURES, TEXTS)) >= 0.9999
 
 
+def test_a_processors_own_scaling_is_kept(siglip_folder, tmp_path):
+    folder = shutil.copytree(siglip_folder, tmp_path / "model")
+    transformers.AutoImageProcessor.from_pretrained(folder, rescale_factor=1 / 100).save_pretrained(folder)
+    assert worst_cosine(load_model(folder, exact=True), library_vectors(folder, PICTURES, TEXTS)) >= 0.9999
+
+
 def test_a_saved_model_loads_in_its_library(model_folder, tmp_path):
     find_checkpoint(model_folder).load().save(tmp_path / "saved")
     saved, original = (library_vectors(folder, PICTURES, TEXTS) for folder in (tmp_path / "saved", model_folder))

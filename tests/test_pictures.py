@@ -70,7 +70,7 @@ def test_colour_profiles_are_applied():
 )
 def test_reduced_decoding_keeps_what_was_asked_for(width, height, at_least, kind):
     side = min(read_picture(tiny.encoded(Image.new("RGB", (width, height)), kind), at_least=at_least).size)
-    assert min(at_least, width, height) <= side <= 2 * at_least
+    assert min(at_least, width, height) <= side <= 4 * at_least
 
 
 def test_a_given_image_is_left_unchanged():

@@ -2,7 +2,6 @@ import gzip
 import json
 import os
 import pickle
-import shutil
 import tarfile
 
 import pytest
@@ -129,7 +128,7 @@ def test_pack_shrinks_turns_upright_and_skips(tmp_path):
 @pytest.mark.parametrize("seed", range(3))
 def test_no_picture_is_in_both_parts(seed, photos, tmp_path):
     for file in list(photos.iterdir()):
-        shutil.copy(file, file.with_stem(f"copy of {file.stem}"))
+        tiny.picture(int(file.stem)).save(file.with_stem(f"copy of {file.stem}"), comment="only the metadata differs")
     report = pack(photos, tmp_path / "out", val_fraction=0.25, seed=seed)
     train, val = (
         {read_picture(s).tobytes() for s in read_samples(tmp_path / part, Skips())} for part in ("out", "out/val")
@@ -142,3 +141,15 @@ def test_pack_overwrites_nothing(photos):
     with pytest.raises(UserError, match="not empty"):
         pack(photos, photos)
     assert len(list(photos.iterdir())) == 12
+
+
+def test_links_in_a_tar_of_a_folder_are_pictures(photos, tmp_path):
+    (photos / "hard.jpg").hardlink_to(photos / "00.jpg")
+    (photos / "soft.jpg").symlink_to("01.jpg")
+    (photos / "outside.jpg").symlink_to(tmp_path / "elsewhere.jpg")
+    with tarfile.open(tmp_path / "all.tar", "w") as tar:
+        tar.add(photos, "./photos")
+    skips = Skips()
+    found = {sample.key: read_bytes(sample) for sample in read_samples(tmp_path / "all.tar", skips)}
+    assert (len(found), len(skips)) == (14, 1)
+    assert (found["hard"], found["soft"]) == (found["00"], found["01"])

@@ -128,3 +128,45 @@ def test_an_archive_among_photos_is_named_and_not_read(photos):
     skips = Skips()
     assert len(described(photos, skips)) == 12
     assert list(skips.reasons) == [os.fspath(photos / "backup.tar")]
+
+
+def test_a_folders_tables_add_to_its_caption_files(photos):
+    (photos / "00.txt").write_text("from the file")
+    (photos / "01.jpg").rename(photos / "cafe\u0301.jpg")
+    (photos / "lone.CR2").write_bytes(b"raw")
+    (photos / "captions.csv").write_text("image,caption\n00.jpg,from the table\ncaf\xe9.jpg,x\ngone.jpg,y\n", "utf-8")
+    (photos / "metadata.csv").write_text("file_name,licence\n00.jpg,CC0\n")
+    skips = Skips()
+    first, *_, last = read_samples(photos, skips)
+    assert (first.captions, first.metadata, last.captions) == (
+        ("from the file", "from the table"),
+        {"licence": "CC0"},
+        ("x",),
+    )
+    assert sorted(map(os.path.basename, skips.reasons)) == ["gone.jpg", "lone.CR2"]
+
+
+def test_a_table_never_borrows_a_sibling_folders_pictures(photos):
+    for place in ("train", "annotations"):
+        (photos.parent / place).mkdir()
+        (photos.parent / place / "list.csv").write_text("image\n00.jpg\n")
+    with pytest.raises(UserError, match="Cannot find"):
+        described(photos.parent / "train/list.csv")
+    assert len(described(photos.parent / "annotations/list.csv")) == 1
+
+
+def test_quotes_in_an_unquoted_tsv_swallow_no_rows(photos):
+    (photos / "rows.tsv").write_text('image\tcaption\n00.jpg\t"Sunset\n01.jpg\ta dog\n02.jpg\ta pizza of 12"\n')
+    assert [captions for _, captions, _ in described(photos / "rows.tsv")] == [
+        ('"Sunset',),
+        ("a dog",),
+        ('a pizza of 12"',),
+    ]
+
+
+def test_a_link_does_not_rename_a_class(photos):
+    for name in ("best", "dog"):
+        (photos / name).mkdir()
+    (photos / "00.jpg").rename(photos / "dog/00.jpg")
+    (photos / "best/dogs").symlink_to(photos / "dog")
+    assert described(photos)[-1] == ("00.jpg", (), "dog")

@@ -15,7 +15,7 @@ _SKIPS_SHOWN = 20
 @options.source
 @options.index
 @click.option("--model", metavar="NAME", help=f"{options.MODEL_HELP} Default: the index's own, or else quality.")
-@click.option("--prune", is_flag=True, help="Remove vanished pictures even if they are most of a source.")
+@click.option("--prune", is_flag=True, help="Remove vanished pictures even if their source looks offline.")
 @options.device
 @options.exact
 @options.as_json

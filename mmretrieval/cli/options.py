@@ -43,8 +43,9 @@ def prompts(command: Callable[..., None]) -> Callable[..., None]:
 
         if bool(labels) == bool(labels_file):
             raise UserError("Give the labels once: either --labels cat,dog or --labels-file FILE.")
+        listed = read_lines(labels_file) if labels_file else []
         command(
-            labels=read_lines(labels_file) if labels_file else _split(labels or ""),
+            labels=listed if len(listed) > 1 else _split(labels or listed[0]),
             templates=[*template, *(read_lines(templates_file) if templates_file else [])],
             **rest,
         )

@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from mmretrieval.data.sample import Location, Sample
+from mmretrieval.data.sample import Location, Sample, as_captions
 from mmretrieval.data.tables import read_rows
 from mmretrieval.errors import UserError, reason
 
@@ -86,5 +86,5 @@ def _record(folder: Path) -> dict[str, str]:
 
 
 def _sample(row: dict[str, Any]) -> Sample:
-    path, caption = str(row.pop("image_path")), row.pop("caption", None)
-    return Sample(path, Location(path), (str(caption),) if caption else (), metadata=row)
+    path, captions = str(row.pop("image_path")), as_captions(row.pop("caption", None))
+    return Sample(path, Location(path), captions, metadata=row)

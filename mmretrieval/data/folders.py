@@ -1,43 +1,62 @@
 """Samples from a folder: plain, captioned, one subfolder a class, or full of shards."""
 
+import logging
 import os
+import unicodedata
 from collections.abc import Iterator
 from dataclasses import replace
 from pathlib import Path
 
-from mmretrieval.data.formats import is_litter, is_picture, is_shard, is_table
+from mmretrieval.data.formats import UNSUPPORTED_SUFFIXES, is_litter, is_picture, is_shard, is_table
 from mmretrieval.data.listings import read_listing
-from mmretrieval.data.sample import Location, Sample, Skips
+from mmretrieval.data.sample import Location, Sample, Skips, pool
 from mmretrieval.data.shards import MAX_FIELD_BYTES, read_shard
 from mmretrieval.data.text import decode, lines
 from mmretrieval.errors import UserError, reason
 
+log = logging.getLogger(__name__)
+
 SIZES_FILE = "sizes.json"
-_LISTINGS = ("captions", "metadata")
+_LISTINGS = ("captions", "metadata.csv", "metadata.tsv", "metadata.jsonl", "metadata.parquet")
 
 
 def read_folder(folder: Path, skips: Skips) -> Iterator[Sample]:
     files = _walk(folder, skips)
-    beside = [file for file in files if os.path.dirname(file) == str(folder)]  # noqa: PTH120
-    shards = list(filter(is_shard, beside))
-    pictures = list(filter(is_picture, files))
-    if shards and (not pictures or str(folder / SIZES_FILE) in beside):
+    pictures, shards = list(filter(is_picture, files)), list(filter(is_shard, files))
+    if not pictures or (folder / SIZES_FILE).exists():
+        yield from _read_shards(folder, shards, skips)
+    else:
         for shard in shards:
-            yield from read_shard(shard, skips)
-        return
-    if not pictures and (deeper := next(filter(is_shard, files), None)):
-        # Reading them all could mix a validation part into training.
-        raise UserError(
-            f"{folder} has shards only in its subfolders; name the one you mean, such as {Path(deeper).parent}."
-        )
-    for shard in shards:
-        skips.add(shard, "it is an archive among loose pictures; name it as a source to read it")
+            skips.add(shard, "it is an archive among loose pictures; name it as a source to read it")
+    stems = {picture.rpartition(".")[0] for picture in pictures}
+    for file in files:
+        if file.lower().endswith(UNSUPPORTED_SUFFIXES) and file.rpartition(".")[0] not in stems:
+            skips.add(file, "camera RAW and JPEG XL files cannot be read")
+    if pictures:
+        yield from _read_pictures(folder, pictures, files, skips)
 
-    listed = _listed(beside, skips)
+
+def _read_shards(folder: Path, shards: list[str], skips: Skips) -> Iterator[Sample]:
+    """Only those at the top: a subfolder may hold the validation part, which must not get into training."""
+    top = [shard for shard in shards if Path(shard).parent == folder]
+    if deeper := next((Path(shard).parent for shard in shards if Path(shard).parent != folder), None):
+        if not top:
+            raise UserError(f"{folder} has shards only in its subfolders; name the one you mean, such as {deeper}.")
+        log.info("Shards in subfolders, such as %s, are read only if they are named.", deeper)
+    for shard in top:
+        yield from read_shard(shard, skips)
+
+
+def _read_pictures(folder: Path, pictures: list[str], files: list[str], skips: Skips) -> Iterator[Sample]:
+    listed = _listed(files, skips)
     caption_files = {file[:-4]: file for file in files if file.lower().endswith(".txt")}
     for picture, label in zip(pictures, _labels(folder, pictures), strict=True):
-        sample = listed.get(picture) or picture_sample(picture, caption_files.get(picture.rpartition(".")[0]), skips)
+        sample = picture_sample(picture, caption_files.get(picture.rpartition(".")[0]), skips)
+        if row := listed.pop(_composed(picture), None):
+            sample = sample.merged(row)
         yield replace(sample, label=label) if label and not sample.label else sample
+    for path in listed:
+        skips.add(path, "a table in the folder lists it, but the folder has no such picture")
 
 
 def picture_sample(picture: str, caption_file: str | None, skips: Skips) -> Sample:
@@ -54,34 +73,37 @@ def picture_sample(picture: str, caption_file: str | None, skips: Skips) -> Samp
 
 
 def _walk(folder: Path, skips: Skips) -> list[str]:
-    """Every file below the folder, in a fixed order. Linked folders are followed, each once."""
-    files, seen = [], set()
-    for parent, subfolders, names in os.walk(
-        folder, followlinks=True, onerror=lambda error: skips.add(error.filename, reason(error))
-    ):
-        real = os.path.realpath(parent)
-        if real in seen:
-            subfolders.clear()
-            continue
-        seen.add(real)
-        # Links last, so that a folder goes by its own name and not by a link's.
-        ordered = sorted((Path(parent, name).is_symlink(), name) for name in subfolders if not is_litter(name))
-        subfolders[:] = [name for _, name in ordered]
-        prefix = os.path.join(parent, "")  # noqa: PTH118
-        files += [prefix + name for name in sorted(names) if not is_litter(name)]
+    """Every file below the folder, in a fixed order. Links come last, so that a folder goes by its own name."""
+    files, seen, roots = [], set(), [str(folder)]
+    for root in roots:
+        for parent, subfolders, names in os.walk(root, onerror=lambda error: skips.add(error.filename, reason(error))):
+            real, prefix = os.path.realpath(parent), os.path.join(parent, "")  # noqa: PTH118
+            if real in seen:
+                subfolders.clear()
+                continue
+            seen.add(real)
+            subfolders[:] = sorted(name for name in subfolders if not is_litter(name))
+            roots += filter(os.path.islink, (prefix + name for name in subfolders))
+            files += [prefix + name for name in sorted(names) if not is_litter(name)]
     return files
 
 
 def _listed(files: list[str], skips: Skips) -> dict[str, Sample]:
     """What tables such as `captions.json` and `metadata.csv` say about the folder's pictures."""
     listed: dict[str, Sample] = {}
-    for table in map(Path, filter(is_table, files)):
-        if table.name.lower().startswith(_LISTINGS):
+    for table in filter(is_table, files):
+        if table.rpartition(os.sep)[2].lower().startswith(_LISTINGS):
             try:
-                listed |= {sample.path: sample for sample in read_listing(table, skips)}
+                for sample in read_listing(Path(table), skips):
+                    pool(listed, replace(sample, path=_composed(sample.path)))
             except UserError as error:
-                skips.add(str(table), reason(error))
+                skips.add(table, reason(error))
     return listed
+
+
+def _composed(path: str) -> str:
+    """macOS spells the accents in file names apart from their letters."""
+    return unicodedata.normalize("NFC", path)
 
 
 def _labels(folder: Path, pictures: list[str]) -> list[str | None]:

@@ -2,8 +2,10 @@
 
 import io
 import json
+import logging
 import random
 import re
+from collections import defaultdict
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from functools import partial
@@ -14,7 +16,7 @@ from typing import Any
 from PIL import Image
 
 from mmretrieval.data.folders import SIZES_FILE
-from mmretrieval.data.parallel import map_readable
+from mmretrieval.data.parallel import batched, map_readable
 from mmretrieval.data.pictures import plain_format, read_picture
 from mmretrieval.data.sample import Sample, Skips
 from mmretrieval.data.shards import CLASS_NAME
@@ -25,8 +27,12 @@ from mmretrieval.errors import UserError
 from mmretrieval.files import StrPath, output_folder
 from mmretrieval.progress import progress
 
+log = logging.getLogger(__name__)
+
 FORMAT_VERSION = 1
 JPEG_QUALITY = 95
+_JPEG_MAX_SIDE = 65_500
+_GZIPPED_AT_ONCE = 4
 _SUFFIXES = {"JPEG": "jpg", "PNG": "png", "WEBP": "webp"}
 
 Record = dict[str, Any]
@@ -57,9 +63,9 @@ def pack(
     if shard_size < 1 or (resize is not None and resize < 1):
         raise UserError("The shard size and the picture size must be at least 1.")
     skips = Skips()
-    samples = read_samples(source, skips)
-    # Trainers that stream shuffle only within a small buffer, so the shards must not be sorted by class.
-    random.Random(seed).shuffle(samples)
+    samples = _shuffled(read_samples(source, skips), random.Random(seed))
+    if 0 < (bare := sum(not sample.captions for sample in samples)) < len(samples):
+        log.warning("%s of the %s pictures have no caption, so they get no txt.", f"{bare:,}", f"{len(samples):,}")
     classes = _class_numbers(samples)
     with output_folder(out) as folder, progress("Packing", total=len(samples), unit="pictures") as bar:
         train, val = hold_out(samples, val_fraction, seed, skips) if val_fraction else (samples, [])
@@ -78,6 +84,19 @@ def pack(
         bar.close()
         skips.finish(in_train)
     return PackReport(in_train, in_val, skips.reasons)
+
+
+def _shuffled(samples: list[Sample], chance: random.Random) -> list[Sample]:
+    """Trainers that stream shuffle only within a small buffer, so the shards must not be sorted by class.
+
+    Gzipped shards are mixed a few at a time, because all of them may not fit into the cache that unpacks them.
+    """
+    groups = defaultdict(list)
+    for sample in samples:
+        groups[sample.location.file if sample.location.file.lower().endswith("gz") else ""].append(sample)
+    windows = batched(chance.sample(list(groups.values()), len(groups)), _GZIPPED_AT_ONCE)
+    pools = (list(chain.from_iterable(window)) for window in windows)
+    return [sample for pool in pools for sample in chance.sample(pool, len(pool))]
 
 
 def _write_shards(records: Iterable[Record], folder: Path, prefix: str, shard_size: int) -> int:
@@ -106,8 +125,9 @@ def _picture_field(sample: Sample, resize: int | None) -> dict[str, bytes]:
     elif kind in _SUFFIXES:
         return {_SUFFIXES[kind]: data}
     encoded = io.BytesIO()
-    picture.save(encoded, "JPEG", quality=JPEG_QUALITY)
-    return {"jpg": encoded.getvalue()}
+    kind = "JPEG" if max(picture.size) <= _JPEG_MAX_SIDE else "PNG"
+    picture.save(encoded, kind, quality=JPEG_QUALITY)
+    return {_SUFFIXES[kind]: encoded.getvalue()}
 
 
 def _text_fields(sample: Sample, classes: dict[str, int]) -> dict[str, bytes]:

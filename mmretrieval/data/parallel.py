@@ -4,7 +4,10 @@ import os
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
+from contextlib import suppress
+from functools import cache
 from itertools import islice
+from pathlib import Path
 from typing import TypeVar
 
 from mmretrieval.data.sample import Sample, Skips
@@ -14,9 +17,14 @@ T = TypeVar("T")
 R = TypeVar("R")
 
 
+@cache
 def core_count() -> int:
-    """The cores that this process may use."""
-    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+    """The cores that this process may use. A container sees all of its host's, but may have a quota of fewer."""
+    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+    with suppress(OSError, ValueError):
+        quota, period = map(int, Path("/sys/fs/cgroup/cpu.max").read_text().split())
+        return min(cores, -(-quota // period))
+    return cores
 
 
 def batched(items: Iterable[T], size: int) -> Iterator[list[T]]:

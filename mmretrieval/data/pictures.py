@@ -12,7 +12,7 @@ from PIL import ExifTags, Image, ImageCms, UnidentifiedImageError
 from mmretrieval.data.sample import Location, Sample
 from mmretrieval.data.storage import read_bytes
 from mmretrieval.errors import UnreadableError, reason
-from mmretrieval.files import StrPath
+from mmretrieval.files import StrPath, absolute
 
 PictureLike = StrPath | bytes | Sample | Image.Image
 
@@ -44,7 +44,9 @@ def read_picture(source: PictureLike, *, at_least: int | None = None) -> Image.I
     many pixels. A PIL image given as the source is left unchanged.
     """
     if isinstance(source, str | os.PathLike):
-        source = Sample(os.fspath(source), Location(os.path.expanduser(source)))  # noqa: PTH111
+        source = Sample(os.fspath(source), Location(str(absolute(source))))
+    elif not isinstance(source, bytes | Sample | Image.Image):
+        raise TypeError(f"A picture is a path, a file's bytes or a PIL image, not {type(source).__name__}.")
     name = source.path if isinstance(source, Sample) else "the picture"
     data = read_bytes(source) if isinstance(source, Sample) else source
     try:
@@ -76,7 +78,8 @@ def _as_seen(image: Image.Image, at_least: int | None) -> Image.Image:
     image.load()  # Some decoders turn the picture themselves here, and drop the tag.
     turn, profile = _turn(image), image.info.get("icc_profile")
     image = _opaque(_eight_bit(image))
-    if at_least and (factor := min(image.size) // at_least) > 1:
+    # Averaging blocks aliases fine stripes and print, so this keeps twice as much as a JPEG decoder has to.
+    if at_least and (factor := min(image.size) // (2 * at_least)) > 1:
         image = image.reduce(factor)
     if transform := _colour_transform(profile, image.mode):
         image = transform.apply(image)
@@ -97,7 +100,7 @@ def _eight_bit(image: Image.Image) -> Image.Image:
     if image.mode[0] not in "IF":
         return image
     values = np.nan_to_num(np.asarray(image, dtype=np.float32))
-    white = max(1.0 if image.mode == "F" else 65535.0, values.max())
+    white = max({"F": 1, "I": 255}.get(image.mode, 65535), values.max())
     if "transparency" in image.info:
         values = np.where(values == image.info["transparency"], white, values)
     return Image.fromarray(np.rint(values.clip(0) * (255 / white)).astype(np.uint8))

@@ -1,7 +1,8 @@
 """What every source yields, and the record of what it could not."""
 
 import logging
-from dataclasses import dataclass, field
+import math
+from dataclasses import dataclass, field, replace
 from pathlib import PurePath
 from typing import Any, NamedTuple
 
@@ -32,6 +33,31 @@ class Sample:
     @property
     def key(self) -> str:
         return PurePath(self.path).stem
+
+    def merged(self, other: "Sample") -> "Sample":
+        """What two rows or sources say about one picture. Captions are pooled, and otherwise the first one wins."""
+        captions = (*self.captions, *(caption for caption in other.captions if caption not in self.captions))
+        return replace(
+            self, captions=captions, label=self.label or other.label, metadata=other.metadata | self.metadata
+        )
+
+
+def pool(samples: dict[str, Sample], sample: Sample) -> None:
+    """Adds a sample to others, by path."""
+    samples[sample.path] = samples[sample.path].merged(sample) if sample.path in samples else sample
+
+
+def as_text(value: Any) -> str:
+    """A JSON value or a table's cell as text, which is empty if there is none."""
+    if isinstance(value, float):  # pandas stores whole numbers as floats once one is missing, and that one as NaN.
+        value = None if math.isnan(value) else int(value) if value.is_integer() else value
+    return "" if value is None or isinstance(value, dict | bytes) else str(value).strip()
+
+
+def as_captions(value: Any) -> tuple[str, ...]:
+    """The captions in a field that holds one, or a list of them."""
+    captions = value if isinstance(value, list) else [value]
+    return tuple(filter(None, (" ".join(as_text(caption).split()) for caption in captions)))
 
 
 class Skips:

@@ -1,12 +1,13 @@
 """Reading WebDataset shards. Members are only ever parsed as text, JSON or pictures: nothing is unpickled."""
 
 import json
+import posixpath
 import tarfile
 from collections.abc import Iterator
 from typing import Any, BinaryIO
 
 from mmretrieval.data.formats import is_litter, is_picture
-from mmretrieval.data.sample import Location, Sample, Skips
+from mmretrieval.data.sample import Location, Sample, Skips, as_captions, as_text
 from mmretrieval.data.storage import DamagedShardError, open_shard
 from mmretrieval.data.text import decode, lines
 from mmretrieval.errors import reason
@@ -26,10 +27,7 @@ def read_shard(shard: str, skips: Skips) -> Iterator[Sample]:
     with open_shard(shard) as file:
         pictures: Members = {}
         fields: dict[str, Members] = {}
-        for member in _members(shard, file):
-            name = member.name.removeprefix("./")
-            if not member.isfile() or any(map(is_litter, name.split("/"))):
-                continue
+        for name, member in _files(shard, _members(shard, file), skips):
             key, _, suffix = name.rpartition(".")
             if name in pictures:
                 skips.add(f"{shard}/{name}", "an earlier member of the shard has the same name")
@@ -68,6 +66,20 @@ def _members(shard: str, file: BinaryIO) -> list[tarfile.TarInfo]:
     return members
 
 
+def _files(shard: str, members: list[tarfile.TarInfo], skips: Skips) -> Iterator[tuple[str, tarfile.TarInfo]]:
+    """Each file's name, with the member that holds its bytes. For a link, that is another one."""
+    regular = {posixpath.normpath(member.name): member for member in members if member.isfile()}
+    for member in members:
+        name = posixpath.normpath(member.name)
+        if member.isdir() or any(map(is_litter, name.split("/"))):
+            continue
+        link = posixpath.join(posixpath.dirname(name) if member.issym() else "", member.linkname)
+        if target := member if member.isfile() else regular.get(posixpath.normpath(link)):
+            yield name, target
+        elif is_picture(name):
+            skips.add(f"{shard}/{name}", "it is a link to a file outside the shard")
+
+
 def _field_key(picture: str, fields: dict[str, Members], owned: set[str]) -> str:
     """`a.v1.jpg` goes with `a.v1.txt`. Failing that it goes with `a.txt`, as in webdataset, unless `a.jpg` does."""
     key = picture.rpartition(".")[0]
@@ -86,7 +98,6 @@ def _read_field(file: BinaryIO, member: tarfile.TarInfo) -> str:
 def _sample(path: str, location: Location, texts: dict[str, str]) -> Sample:
     parsed: Any = json.loads(texts.get("json") or "{}")
     metadata = parsed if isinstance(parsed, dict) else {"json": parsed}
-    label = str(metadata.pop(CLASS_NAME, texts.get("cls", ""))).strip()
-    caption = metadata.get("caption")
-    captions = lines(texts.get("txt", caption if isinstance(caption, str) else ""))
+    label = as_text(metadata.pop(CLASS_NAME, None)) or texts.get("cls", "").strip()
+    captions = lines(texts["txt"]) if "txt" in texts else as_captions(metadata.get("caption"))
     return Sample(path, location, captions, label or None, metadata)

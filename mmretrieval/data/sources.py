@@ -12,15 +12,19 @@ from mmretrieval.data.folders import picture_sample, read_folder
 from mmretrieval.data.formats import is_litter, is_picture, is_shard, is_table
 from mmretrieval.data.listings import read_listing
 from mmretrieval.data.remote import glob_remote, is_remote
-from mmretrieval.data.sample import Sample, Skips
+from mmretrieval.data.sample import Sample, Skips, pool
 from mmretrieval.data.shards import read_shard
 from mmretrieval.errors import UserError
-from mmretrieval.files import StrPath
+from mmretrieval.files import StrPath, absolute
 from mmretrieval.progress import progress
 
 Source = StrPath | Sequence[StrPath]
 
 MAX_BRACE_NAMES = 1_000_000
+
+
+class EmptySourceError(UserError):
+    """A source that is not there, or that holds no picture."""
 
 
 def read_samples(source: Source, skips: Skips) -> list[Sample]:
@@ -31,11 +35,13 @@ def read_samples(source: Source, skips: Skips) -> list[Sample]:
             found = False
             for path in expand(part):
                 for sample in _read_path(path, skips):
-                    samples.setdefault(sample.path, sample)
+                    pool(samples, sample)
                     found = True
                     bar.update()
             if not found:
-                raise UserError(f"There are no pictures in {part}; give a folder of pictures, a table or shards.")
+                raise EmptySourceError(
+                    f"There are no pictures in {part}; give a folder of pictures, a table or shards."
+                )
     return list(samples.values())
 
 
@@ -47,8 +53,7 @@ def source_parts(source: Source, *, urls: bool = False) -> list[str]:
         raise UserError("A source is blank; give a picture, a folder, a table or shards.")
     if remote := next((part for part in parts if (is_remote(part) and not urls) or part.startswith("pipe:")), None):
         raise UserError(f"{remote} is not a local path; download it first.")
-    # Not `resolve`, so that links keep their names.
-    return [part if is_remote(part) else os.path.abspath(os.path.expanduser(part)) for part in parts]  # noqa: PTH100, PTH111
+    return [part if is_remote(part) else str(absolute(part)) for part in parts]
 
 
 def expand(part: str) -> list[Path]:
@@ -61,7 +66,8 @@ def expand(part: str) -> list[Path]:
     for pattern in _expand_braces(os.path.relpath(part, base)):
         matches = sorted(glob.glob(pattern, root_dir=base, recursive=True))  # noqa: PTH207 - leaves out hidden files
         if not matches:
-            raise UserError(f"{base / pattern} does not exist; check the path.")
+            kind = EmptySourceError if str(base / pattern) == part else UserError
+            raise kind(f"{base / pattern} does not exist; check the path.")
         paths += [base / match for match in matches]
     # `photos/*` means the pictures and folders there, and not their caption files too.
     media = [path for path in paths if is_picture(path.name) or is_shard(path.name) or path.is_dir()]
@@ -99,9 +105,11 @@ def _read_path(path: Path, skips: Skips) -> Iterator[Sample]:
         yield from read_shard(str(path), skips)
     elif is_table(path.name):
         yield from read_listing(path, skips)
+    elif path.suffix.lower() in (".xlsx", ".xls", ".ods"):
+        raise UserError(f"{path} is a spreadsheet; save it as CSV.")
     else:
-        captions = path.with_suffix(".txt")
-        yield picture_sample(str(path), str(captions) if captions.is_file() else None, skips)
+        captions = filter(os.path.isfile, (str(path.with_suffix(suffix)) for suffix in (".txt", ".TXT")))
+        yield picture_sample(str(path), next(captions, None), skips)
 
 
 def with_captions(samples: list[Sample], skips: Skips) -> list[Sample]:

@@ -3,15 +3,16 @@
 import random
 
 from mmretrieval.data.parallel import map_readable
+from mmretrieval.data.pictures import read_picture
 from mmretrieval.data.sample import Sample, Skips
-from mmretrieval.data.storage import content_digest
+from mmretrieval.data.storage import digest_of
 from mmretrieval.errors import UserError
 from mmretrieval.progress import progress
 
 
 def hold_out(samples: list[Sample], fraction: float, seed: int, skips: Skips) -> tuple[list[Sample], list[Sample]]:
-    """Splits into (training, validation), in the samples' order. Copies of one file stay on the same side."""
-    digests = list(map_readable(content_digest, progress("Splitting", samples, unit="pictures"), skips))
+    """Splits into (training, validation), in the samples' order. Copies of one picture stay on the same side."""
+    digests = list(map_readable(_pixel_digest, progress("Splitting", samples, unit="pictures"), skips))
     distinct = sorted({digest for _, digest in digests})
     if len(distinct) < 2:
         raise UserError("Holding out a validation part needs at least two different pictures; add more.")
@@ -21,3 +22,8 @@ def hold_out(samples: list[Sample], fraction: float, seed: int, skips: Skips) ->
         [sample for sample, digest in digests if digest not in held],
         [sample for sample, digest in digests if digest in held],
     )
+
+
+def _pixel_digest(sample: Sample) -> bytes:
+    """The same for files that differ only in their metadata."""
+    return digest_of(read_picture(sample, at_least=32).tobytes())

@@ -67,7 +67,7 @@ def read_bytes(sample: Sample) -> bytes:
         with Path(file).open("rb") if offset is None else open_shard(file) as stream:
             stream.seek(offset or 0)
             return stream.read(size)
-    except OSError as error:
+    except (OSError, ValueError) as error:  # ValueError: a NUL in the path.
         raise UnreadableError(sample.path, reason(error)) from error
 
 

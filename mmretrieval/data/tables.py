@@ -4,7 +4,8 @@ import csv
 import io
 import json
 import re
-from collections import defaultdict
+from collections import Counter, defaultdict
+from functools import lru_cache
 from itertools import islice
 from pathlib import Path
 from typing import Any
@@ -21,6 +22,7 @@ PICTURE_COLUMNS = (
 _HEADER_SEARCH_ROWS = 50
 
 
+@lru_cache(maxsize=1024)
 def column_name(heading: str) -> str:
     """`File Name` and `file-name` both mean `file_name`."""
     return re.sub(r"[\s-]+", "_", heading.strip().lower())
@@ -58,27 +60,31 @@ def _delimited_rows(text: str) -> list[Row]:
 
 
 def _rows_below(text: str, skip: int, header: list[str], separator: str) -> list[Row]:
-    def parse(quoting: Any) -> list[tuple[int, list[str]]]:
-        body = islice(io.StringIO(text, newline=""), skip, None)
-        reader = csv.reader(body, delimiter=separator, quoting=quoting, skipinitialspace=True, strict=True)
-        return [(skip + reader.line_num, cells) for cells in reader]
-
-    try:
-        numbered = parse(csv.QUOTE_MINIMAL)
-    except csv.Error as error:
-        if separator != "\t":
-            raise ValueError(f'its quotes do not pair up ({error}); write a quote inside a cell as ""') from error
-        numbered = parse(csv.QUOTE_NONE)  # Many TSV writers never quote, so a caption may open with a lone quote.
     while not header[-1].strip():
         header = header[:-1]
-    for number, cells in numbered:
+
+    def parse(quoting: Any) -> dict[int, list[str]]:
+        body = islice(io.StringIO(text, newline=""), skip, None)
+        reader = csv.reader(body, delimiter=separator, quoting=quoting, skipinitialspace=True, strict=True)
+        numbered = ((skip + reader.line_num, cells) for cells in reader)
+        return {number: cells for number, cells in numbered if any(map(str.strip, cells)) and cells != header}
+
+    # Many TSV writers never quote, so a quote there may be just a character. Then each line is a whole row.
+    plain = parse(csv.QUOTE_NONE) if separator == "\t" else {}
+    may_be_plain = plain and all(len(cells) >= len(header) for cells in plain.values())
+    try:
+        rows = parse(csv.QUOTE_MINIMAL)
+        rows = plain if may_be_plain and len(rows) < len(plain) else rows
+    except csv.Error as error:
+        if not may_be_plain:
+            raise ValueError(f'its quotes do not pair up ({error}); write a quote inside a cell as ""') from error
+        rows = plain
+    for number, cells in rows.items():
         if any(map(str.strip, cells[len(header) :])):
             raise ValueError(f"line {number} has more cells than the header; quote any cell that holds {separator!r}")
-    return [
-        dict(zip(header, cells, strict=False))
-        for _, cells in numbered
-        if any(map(str.strip, cells)) and cells != header
-    ]
+    if repeated := [name for name, times in Counter(map(column_name, header)).items() if name and times > 1]:
+        raise ValueError(f"it has two columns called {repeated[0]}; rename one, or give each caption its own row")
+    return [dict(zip(header, cells, strict=False)) for cells in rows.values()]
 
 
 def _json_line(line: str) -> Any:

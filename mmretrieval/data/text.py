@@ -1,12 +1,11 @@
 """Text files as people save them."""
 
 import re
-from pathlib import Path
 
 from mmretrieval.errors import UserError, reason
-from mmretrieval.files import StrPath
+from mmretrieval.files import StrPath, absolute
 
-ENCODINGS = ["ascii", "utf-8", "utf-8-sig", "utf-16", "cp1252", "gb18030"]
+ENCODINGS = ["ascii", "utf-8", "utf-8-sig", "utf-16", "utf-16-le", "cp1252", "gb18030"]
 
 
 def decode(data: bytes) -> str:
@@ -24,8 +23,10 @@ def lines(text: str) -> tuple[str, ...]:
 
 def read_text(path: StrPath) -> str:
     try:
-        return decode(Path(path).expanduser().read_bytes())
-    except (OSError, ValueError) as error:
+        return decode(absolute(path).read_bytes())
+    except UnicodeError as error:
+        raise UserError(f"{path} is not text in a known encoding; save it as UTF-8.") from error
+    except OSError as error:
         raise UserError(f"Cannot read {path} ({reason(error)}); give the path of a text file.") from error
 
 

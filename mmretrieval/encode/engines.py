@@ -113,4 +113,4 @@ class CheckpointEngine:
 
 
 def _fingerprint(folder: Path) -> str:
-    return fingerprint(sorted(folder.iterdir()))
+    return fingerprint(sorted(folder.glob("[!.]*")))

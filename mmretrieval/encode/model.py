@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Self, TypeVar
 
 import numpy as np
 
-from mmretrieval.data.parallel import attempt, batched, core_count, map_ahead
+from mmretrieval.data.parallel import attempt, batched, map_ahead
 from mmretrieval.data.sample import Sample, Skips
 from mmretrieval.encode.engines import CheckpointEngine, TorchEngine
 from mmretrieval.errors import UnreadableError, UserError
@@ -25,6 +25,7 @@ if TYPE_CHECKING:
 log = logging.getLogger(__name__)
 
 P = TypeVar("P", bound="PictureLike")
+Outcome = np.ndarray | UnreadableError
 
 MAX_TEXT_LENGTH = 10_000
 """Characters of a text that are tokenized. It is far more than any model's context holds."""
@@ -132,26 +133,25 @@ class Model:
             return 0
         return int((self._tokenize(long) == self._tokenize([f"{text} x" for text in long])).all(axis=1).sum())
 
-    def _encode_each(self, pictures: Iterable[P]) -> Iterator[tuple[P, np.ndarray | UnreadableError]]:
-        """Each worker decodes a batch and then runs it, so that decoding and the model overlap on every core."""
+    def _encode_each(self, pictures: Iterable[P]) -> Iterator[tuple[P, Outcome]]:
+        """Decoding runs ahead of the model on all cores, and the model on as many batches at once as it can use."""
         from mmretrieval.data.pictures import read_picture
         from mmretrieval.models.preprocess import fit_picture
-
-        def encode(batch: list[P]) -> list[tuple[P, np.ndarray | UnreadableError]]:
-            results = [attempt(load, picture) for picture in batch]
-            if readable := [pixels for pixels in results if isinstance(pixels, np.ndarray)]:
-                vectors = iter(tower(readable))
-                results = [next(vectors) if isinstance(result, np.ndarray) else result for result in results]
-            return list(zip(batch, results, strict=True))
 
         def load(picture: P) -> np.ndarray:
             return fit_picture(read_picture(picture, at_least=tower.decode_at_least), self.spec.preprocess)
 
+        def encode(batch: list[tuple[P, Outcome]]) -> list[tuple[P, Outcome]]:
+            readable = [pixels for _, pixels in batch if isinstance(pixels, np.ndarray)]
+            vectors = iter(tower(readable) if readable else ())
+            return [(picture, next(vectors) if isinstance(result, np.ndarray) else result) for picture, result in batch]
+
         tower = self._engine.image
         total = len(pictures) if isinstance(pictures, Sequence) else None
-        batch_size = min(tower.batch_size, -(-total // core_count())) if total else tower.batch_size
+        batch_size = min(tower.batch_size, -(-total // tower.workers)) if total else tower.batch_size
+        loaded = map_ahead(lambda picture: (picture, attempt(load, picture)), pictures)
         with progress("Pictures", total=total, unit="pictures", disable=not total) as bar:
-            for results in map_ahead(encode, batched(pictures, batch_size)):
+            for results in map_ahead(encode, batched(loaded, batch_size), tower.workers):
                 bar.update(len(results))
                 yield from results
 

@@ -21,7 +21,8 @@ class _TorchTower:
 
     def _run(self, encode: Callable[[Tensor], Tensor], batch: Tensor) -> np.ndarray:
         device = self._encoder.device
-        with self._turn, torch.no_grad():
+        # On CUDA, convolutions in float32 would silently use a 10-bit mantissa.
+        with self._turn, torch.no_grad(), torch.backends.cudnn.flags(enabled=True, allow_tf32=False):
             batch = batch.to(device, non_blocking=True)
             with torch.autocast(device.type, self._dtype, enabled=self._dtype is not None):
                 vectors = encode(batch)
@@ -34,6 +35,7 @@ class TorchImageTower(_TorchTower):
     def __init__(self, encoder: DualEncoder, *, exact: bool) -> None:
         super().__init__(encoder, exact=exact)
         self.batch_size = 16 if encoder.device.type == "cpu" else 128
+        self.workers = 1
         self.decode_at_least = None if exact else encoder.preprocess.decode_at_least
 
     def __call__(self, pixels: Sequence[np.ndarray]) -> np.ndarray:

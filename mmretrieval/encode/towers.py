@@ -9,6 +9,8 @@ import numpy as np
 class ImageTower(Protocol):
     batch_size: int
     """The number of pictures a call that keeps the hardware busy."""
+    workers: int
+    """The number of calls at once that does."""
     decode_at_least: int | None
     """The shorter side to which a large picture may shrink while it is decoded. None: decode it whole."""
 

@@ -4,6 +4,7 @@ The int8 engine is used only on request. Its vectors are as good, but they flip 
 thousand pictures by about half a point: enough to blur a comparison with a published figure.
 """
 
+import logging
 from collections.abc import Sequence
 
 import numpy as np
@@ -15,6 +16,8 @@ from mmretrieval.encode.prompts import encode_labels
 from mmretrieval.errors import UserError
 from mmretrieval.evaluate.metrics import classification_scores, retrieval_recalls
 from mmretrieval.models.names import DEFAULT_MODEL
+
+log = logging.getLogger(__name__)
 
 
 def evaluate_retrieval(
@@ -85,4 +88,5 @@ def _positions(used: set[str], labels: Sequence[str]) -> dict[str, int]:
         raise UserError(
             f"The source has class {highest}, but the labels name classes 0 to {len(labels) - 1}; add the rest."
         )
+    log.info("The source's classes are numbers: 0 is %r, and %d is %r.", labels[0], highest, labels[highest])
     return {label: int(label) for label in used}

@@ -13,6 +13,8 @@ from mmretrieval.data.sample import Location, Sample
 from mmretrieval.errors import UserError, reason
 
 FORMAT_VERSION = 1
+READY_MADE = "vector "
+"""How the stamp of a picture starts whose vector was imported, and whose file need not exist."""
 
 # Paths are BLOBs, because file names need not be valid text.
 _SCHEMA = f"""
@@ -107,6 +109,17 @@ class Catalogue:
         rows = self._query("SELECT path, stamp, details FROM pictures WHERE source = ?", os.fsencode(source))
         return {os.fsdecode(path): (stamp, text) for path, stamp, text in rows}
 
+    def related_to(self, source: str) -> list[Entry]:
+        """Other sources' files that lie below this one, or that are copies of its pictures."""
+        name, below = os.fsencode(source), os.fsencode(source + os.sep)
+        ids = (
+            "SELECT id FROM pictures WHERE path BETWEEN ?2 AND ?3 "
+            "UNION SELECT copy.id FROM pictures JOIN pictures AS copy USING (row) WHERE pictures.source = ?1"
+        )
+        return self._entries(
+            f"source != ?1 AND stamp NOT LIKE '{READY_MADE}%' AND id IN ({ids})", name, below, below + b"\xff" * 2
+        )
+
     def count_lost(self, paths: Iterable[str]) -> int:
         """How many vectors no picture would have any more without these. A file that only moved is not lost."""
         gone = {entry.id: entry.row for entry in map(self.by_path, paths) if entry}
@@ -146,7 +159,7 @@ class Catalogue:
     def _entries(self, condition: str, *values: object) -> list[Entry]:
         entries = []
         for picture_id, row, path, file, offset, size, text in self._query(f"{_ENTRY} WHERE {condition}", *values):
-            fields = json.loads(text)
+            fields = json.loads(text, parse_constant=lambda _: None)  # NaN is not JSON.
             location = Location(os.fsdecode(file), offset, size)
             captions = tuple(fields.pop("captions", ()))
             entries.append(Entry(picture_id, row, Sample(os.fsdecode(path), location, captions, **fields)))

@@ -8,11 +8,11 @@ import numpy as np
 
 from mmretrieval.data import embeddings
 from mmretrieval.data.parallel import map_readable
-from mmretrieval.data.sample import Sample, Skips
+from mmretrieval.data.sample import Sample, Skips, pool
 from mmretrieval.data.storage import content_digest, digest_of
 from mmretrieval.encode.model import Model
 from mmretrieval.files import stamp
-from mmretrieval.index.catalogue import Addition, details
+from mmretrieval.index.catalogue import READY_MADE, Addition, details
 from mmretrieval.index.writer import Writer
 from mmretrieval.progress import progress
 
@@ -64,7 +64,11 @@ def add_pictures(writer: Writer, sources: dict[str, list[Sample]], known: States
 
 def _changed(sources: dict[str, list[Sample]], known: States) -> dict[str, tuple[Sample, str, str]]:
     """By path, each sample that the index does not have as it is now, with its source and its stamp."""
-    stamped = ((sample, source, _stamp(sample)) for source, samples in sources.items() for sample in samples)
+    pooled: dict[str, Sample] = {}
+    for sample in chain.from_iterable(sources.values()):
+        pool(pooled, sample)
+    origins = {sample.path: source for source, samples in sources.items() for sample in samples}
+    stamped = ((sample, origins[path], _stamp(sample)) for path, sample in pooled.items())
     return {
         sample.path: (sample, source, now)
         for sample, source, now in stamped
@@ -79,7 +83,7 @@ def add_embeddings(writer: Writer, folder: Path, known: States, skips: Skips) ->
         for sample, vector in _unit_vectors(folder):
             bar.update()
             if sample.path in paths:
-                skips.add(f"{folder}: {sample.path}", "an earlier vector has the same image_path")
+                skips.add(f"{folder}/{sample.path}", "an earlier vector has the same image_path")
             elif not np.isfinite(vector[0]):
                 skips.add(sample.path, "its vector is zero or not a number")
             else:
@@ -87,8 +91,9 @@ def add_embeddings(writer: Writer, folder: Path, known: States, skips: Skips) ->
                 digest = digest_of(vector.tobytes())
                 if not writer.knows(digest):
                     writer.add_vector(digest, vector)
-                if known.get(sample.path) != (digest.hex(), details(sample)):
-                    writer.add_picture(Addition(sample, str(folder), digest.hex(), digest))
+                addition = Addition(sample, str(folder), READY_MADE + digest.hex(), digest)
+                if known.get(sample.path) != (addition.stamp, details(sample)):
+                    writer.add_picture(addition)
     return paths
 
 
@@ -105,5 +110,5 @@ def _unit_vectors(folder: Path) -> Iterator[tuple[Sample, np.ndarray]]:
 def _stamp(sample: Sample) -> str:
     try:
         return stamp(sample.location.file)
-    except OSError:
+    except (OSError, ValueError):
         return ""  # Reading it will say why.

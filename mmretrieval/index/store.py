@@ -2,13 +2,14 @@
 
 import os
 from collections.abc import Mapping, Sequence
+from contextlib import closing
 from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
 
 from mmretrieval.errors import UserError
-from mmretrieval.files import StrPath, remove, staged
+from mmretrieval.files import StrPath, absolute, remove, staged
 from mmretrieval.index.catalogue import Addition, Catalogue
 from mmretrieval.models.checkpoint import Checkpoint
 from mmretrieval.models.names import find_checkpoint
@@ -24,7 +25,7 @@ class Store:
     """The vectors file is only ever appended to, and its rows count once the catalogue lists them."""
 
     def __init__(self, folder: StrPath) -> None:
-        self.folder = Path(folder).expanduser().absolute()
+        self.folder = absolute(folder)
         if not self.exists(self.folder):
             raise UserError(f"There is no index in {folder}; build one with: mmretrieval index SOURCE --index {folder}")
         self.catalogue = Catalogue(self.folder / CATALOGUE_FILE)
@@ -37,6 +38,13 @@ class Store:
         return (folder / CATALOGUE_FILE).is_file()
 
     @staticmethod
+    def has_vectors(folder: Path) -> bool:
+        if not Store.exists(folder):
+            return False
+        with closing(Store(folder)) as store:
+            return store.catalogue.vector_count() > 0
+
+    @staticmethod
     def claim(folder: Path) -> None:
         """Makes the folder for an index, unless it holds a user's other files. The vectors file marks it as ours."""
         ours = Store.exists(folder) or (folder / _VECTORS_FILE).exists()
@@ -47,9 +55,10 @@ class Store:
 
     @staticmethod
     def create(folder: Path, checkpoint: Checkpoint, dimension: int) -> None:
-        if checkpoint.hub_name is None:  # A user's folder may be trained further, or deleted.
-            remove(folder / _MODEL_FOLDER)
-            with staged(folder / _MODEL_FOLDER) as draft:
+        own = folder / _MODEL_FOLDER
+        if checkpoint.hub_name is None and checkpoint.folder != own:  # A user's folder may be changed or deleted.
+            remove(own)
+            with staged(own) as draft:
                 checkpoint.copy_to(draft)
         settings = {
             "model": checkpoint.name,

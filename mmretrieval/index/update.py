@@ -1,27 +1,22 @@
 """Building an index, and bringing it up to date with its sources."""
 
-import logging
 import os
 from contextlib import closing
 from dataclasses import dataclass
 from pathlib import Path
 
 from mmretrieval.data import embeddings
-from mmretrieval.data.sample import Skips
-from mmretrieval.data.sources import Source, read_samples, source_parts
+from mmretrieval.data.sample import Sample, Skips
+from mmretrieval.data.sources import EmptySourceError, Source, read_samples, source_parts
 from mmretrieval.encode.model import Model, ModelLike, load_model
-from mmretrieval.files import StrPath
+from mmretrieval.files import StrPath, absolute
 from mmretrieval.index import neighbours
 from mmretrieval.index.catalogue import Catalogue
-from mmretrieval.index.ingest import States, add_embeddings, add_pictures
+from mmretrieval.index.ingest import add_embeddings, add_pictures
 from mmretrieval.index.store import Store
+from mmretrieval.index.vanished import remove_vanished
 from mmretrieval.index.writer import open_writer
 from mmretrieval.models.names import DEFAULT_MODEL
-
-log = logging.getLogger(__name__)
-
-_FEW = 20
-"""So many pictures may always vanish from a source without anyone being asked."""
 
 
 @dataclass(frozen=True)
@@ -43,16 +38,18 @@ def update_index(
 ) -> IndexReport:
     """Builds the index, or brings it in step with these sources. Pictures from its other sources stay.
 
-    An existing index uses its own model. If most of a source's pictures have vanished, they leave only with `prune`.
+    An existing index uses its own model. A source that looks offline keeps its pictures, unless `prune` is set.
     """
-    folder, skips = Path(index).expanduser().absolute(), Skips()
+    folder, skips = absolute(index), Skips()
     parts = source_parts(source)
     ready_made = [part for part in parts if embeddings.is_embeddings(Path(part))]
-    listed = {part: read_samples(part, skips) for part in parts if part not in ready_made}
-    if model is None and Store.exists(folder):
+    indexed: list[str] = []
+    if Store.exists(folder):
         with closing(Store(folder)) as store:
-            model = Model.from_checkpoint(store.checkpoint(), device=device, exact=exact)
-    elif model is None:
+            indexed = store.catalogue.sources() if prune else []
+            model = model or Model.from_checkpoint(store.checkpoint(), device=device, exact=exact)
+    listed = {part: _list(part, skips, may_be_empty=part in indexed) for part in parts if part not in ready_made}
+    if model is None:
         model = embeddings.model_name(Path(ready_made[0])) if ready_made else DEFAULT_MODEL
     loaded = load_model(model, device=device, exact=exact)
     for part in ready_made:
@@ -67,33 +64,27 @@ def update_index(
         present |= {part: add_embeddings(writer, Path(part), known, skips) for part in ready_made}
         writer.commit()
 
-        removed = sum(_remove_vanished(catalogue, part, before[part], present[part], skips, prune) for part in parts)
+        found = set().union(*present.values())
+        removed = sum(remove_vanished(catalogue, part, before[part], found, skips, prune=prune) for part in parts)
         _record_skips(catalogue, present, skips)
         neighbours.refresh(writer.store)
-        skips.finish(sum(len(paths - skips.reasons.keys()) for paths in present.values()))
+        if found:
+            skips.finish(len(found - skips.reasons.keys()))
         return IndexReport(catalogue.picture_count(), writer.new_vectors, removed, skips.reasons)
 
 
-def _remove_vanished(
-    catalogue: Catalogue, source: str, before: States, present: set[str], skips: Skips, prune: bool
-) -> int:
-    """Removes pictures that are gone or no longer readable, but not those in a folder that could not be listed."""
-    unlisted = tuple(path + os.sep for path in skips.reasons.keys() - present)
-    gone = [path for path in before if path in skips.reasons or not (path in present or path.startswith(unlisted))]
-    if not prune and len(gone) > _FEW and catalogue.count_lost(gone) > max(_FEW, len(before) / 2):
-        log.warning(
-            "%s of the %s pictures from %s are missing, as if a drive were offline, so they stay in the index; "
-            "run again with --prune to remove them.",
-            *(f"{len(gone):,}", f"{len(before):,}", source),
-        )
-        return 0
-    catalogue.remove(gone)
-    return len(gone)
+def _list(part: str, skips: Skips, *, may_be_empty: bool) -> list[Sample]:
+    try:
+        return read_samples(part, skips)
+    except EmptySourceError:
+        if may_be_empty:
+            return []
+        raise
 
 
 def _record_skips(catalogue: Catalogue, present: dict[str, set[str]], skips: Skips) -> None:
     def source_of(path: str) -> str:
-        owners = (source for source, paths in present.items() if path in paths or source in path)
+        owners = (source for source, paths in present.items() if path in paths or path.startswith(source + os.sep))
         return next(owners, next(iter(present)))
 
     catalogue.set_skipped(present, [(path, source_of(path), why) for path, why in skips.reasons.items()])

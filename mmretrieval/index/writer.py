@@ -53,7 +53,7 @@ def open_writer(folder: Path, model: Model) -> Iterator[Writer]:
     except Timeout as error:
         raise UserError(f"Another run is writing to the index {folder}; wait for it to finish.") from error
     with lock:
-        if not Store.exists(folder):
+        if not Store.has_vectors(folder):  # A run that failed before its first picture has no claim.
             Store.create(folder, model.checkpoint, model.dimension)
         with closing(Store(folder)) as store:
             store.require_model(model.checkpoint)

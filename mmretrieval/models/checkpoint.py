@@ -55,13 +55,13 @@ class Checkpoint:
     @property
     def files(self) -> list[Path]:
         """The files that decide the model's vectors."""
-        present = sorted(self.folder.iterdir())
-        for pattern in WEIGHT_FILES[self.library]:
+        patterns, present = WEIGHT_FILES[self.library], sorted(self.folder.iterdir())
+        for pattern in patterns:
             if any(fnmatch(file.name, pattern) for file in present):
                 return [
                     file for file in present if any(fnmatch(file.name, kind) for kind in (pattern, *SETTINGS_FILES))
                 ]
-        raise UserError(f"The model {self.name} has no weights file ({WEIGHT_FILES[self.library][0]}); copy it again.")
+        raise UserError(f"The model {self.name} has no weights file ({patterns[0]}); copy it again.")
 
     @cached_property
     def fingerprint(self) -> str:

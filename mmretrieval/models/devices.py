@@ -21,7 +21,9 @@ def choose_device(requested: str | None = None) -> str:
     if automatic:
         return "cuda" if torch.cuda.is_available() else "mps" if torch.backends.mps.is_available() else "cpu"
     try:
-        return str(torch.zeros(1, device=requested).device)
+        probe = torch.zeros(1, device=requested)
+        probe.item()
+        return str(probe.device)
     except (RuntimeError, AssertionError, ImportError) as error:
         raise UserError(f"The device {requested!r} cannot be used ({reason(error)}); try cpu, cuda or mps.") from error
 

@@ -8,7 +8,7 @@ from pathlib import Path
 
 from mmretrieval.cache import cached, read_json
 from mmretrieval.errors import UserError, reason
-from mmretrieval.files import StrPath
+from mmretrieval.files import StrPath, absolute
 from mmretrieval.models.checkpoint import SETTINGS_FILES, WEIGHT_FILES, Checkpoint, library_of
 
 log = logging.getLogger(__name__)
@@ -28,9 +28,11 @@ def find_checkpoint(model: StrPath) -> Checkpoint:
     """A preset, then an existing folder, then an open_clip `ARCH/TAG`, then a Hugging Face repository."""
     name = os.fspath(model)
     preset = PRESETS.get(model) if isinstance(model, str) else None
-    folder = Path(name.removeprefix("local-dir:")).expanduser()
+    folder = absolute(name.removeprefix("local-dir:"))
     if not preset and name and folder.is_dir():
-        return Checkpoint(str(folder.absolute()), folder.absolute())
+        return Checkpoint(str(folder), folder)
+    if not preset and folder.is_file():
+        raise UserError(f"{name} is a file; give the model's folder, which holds its configuration too.")
     match = _HUB_NAME.fullmatch(preset or name)
     if not match or not isinstance(model, str):
         raise UserError(f"There is no model or folder called {name!r}; {_CHOICES}.")

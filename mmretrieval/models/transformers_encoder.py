@@ -83,13 +83,17 @@ def _preprocess(processor: Any) -> Preprocess:
     crops = bool(processor.do_center_crop)
     frame = processor.crop_size if crops else processor.size
     short_side = processor.size.get("shortest_edge")
+    if not (processor.do_resize and frame.get("height")) or (crops and not short_side and processor.size != frame):
+        raise ValueError("its image processor neither crops from the shorter side nor resizes to a fixed size")
+    unit = 255 * (processor.rescale_factor if processor.do_rescale else 1)
+    mean, std = (processor.image_mean, processor.image_std) if processor.do_normalize else (0, 1)
     return Preprocess(
         frame["height"],
         frame["width"],
         fit="crop" if crops and short_side else "squash",
         resample=int(processor.resample),
-        mean=list(processor.image_mean) if processor.do_normalize else [0.0] * 3,
-        std=list(processor.image_std) if processor.do_normalize else [1.0] * 3,
+        mean=(np.broadcast_to(mean, 3) / unit).tolist(),
+        std=(np.broadcast_to(std, 3) / unit).tolist(),
         short_side=short_side,
         floor_offset=True,
     )

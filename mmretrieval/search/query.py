@@ -10,7 +10,7 @@ import numpy as np
 from mmretrieval.data.sample import Sample
 from mmretrieval.encode.model import Model, ModelLike, load_model
 from mmretrieval.errors import UserError
-from mmretrieval.files import StrPath, size_on_disk
+from mmretrieval.files import StrPath, absolute, size_on_disk
 from mmretrieval.index import neighbours
 from mmretrieval.index.catalogue import FORMAT_VERSION, Entry
 from mmretrieval.index.store import Store
@@ -51,6 +51,8 @@ class Index:
     ) -> Self:
         """Opens an index with the model that it remembers. A `model` given here must be that same one."""
         store = Store(folder)
+        # The CPU engine answers a query long before torch could be imported and a GPU woken.
+        device = "cpu" if device in (None, "auto") else device
         loaded = None if model is None else load_model(model, device=device, exact=exact)
         if loaded:
             store.require_model(loaded.checkpoint)
@@ -126,7 +128,7 @@ class Index:
         name = image.path if isinstance(image, Sample) else image
         if isinstance(name, str | os.PathLike) and not os.path.exists(name):  # noqa: PTH110
             catalogue = self._store.catalogue
-            if entry := catalogue.by_path(os.fspath(name)) or catalogue.by_path(os.path.abspath(name)):  # noqa: PTH100
+            if entry := catalogue.by_path(os.fspath(name)) or catalogue.by_path(str(absolute(name))):
                 return self._unit(self._store.vectors()[entry.row])
         return self.model.encode_images([image])[0]
 

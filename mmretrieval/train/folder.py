@@ -14,7 +14,7 @@ from torch import Tensor
 
 from mmretrieval.cache import read_json
 from mmretrieval.errors import UserError, reason
-from mmretrieval.files import StrPath, remove, staged
+from mmretrieval.files import StrPath, absolute, remove, staged
 from mmretrieval.models.dual_encoder import DualEncoder
 from mmretrieval.train.stream import Position
 from mmretrieval.train.validation import Verdict
@@ -35,7 +35,7 @@ class Progress:
 
 class RunFolder:
     def __init__(self, path: StrPath) -> None:
-        self.path = Path(path).expanduser().absolute()
+        self.path = absolute(path)
         self.model = self.path / "model"
         self.start = self.path / "start"
         """The untrained model of a run from scratch."""

@@ -18,7 +18,7 @@ from pydantic import (
 
 from mmretrieval.data.text import read_text
 from mmretrieval.errors import UserError, reason
-from mmretrieval.files import StrPath
+from mmretrieval.files import StrPath, absolute
 
 FREE_SETTINGS = {"micro_batch", "workers", "compile", "save_minutes", "tensorboard"}
 """These say how the work is done and not what is learned, so they may change when a run resumes."""
@@ -109,7 +109,7 @@ def shipped_recipes() -> dict[str, Path]:
 
 def _read(config: StrPath) -> dict[str, Any]:
     shipped = shipped_recipes()
-    file = shipped.get(str(config), Path(config).expanduser())
+    file = shipped.get(str(config), absolute(config))
     if not file.exists():
         raise UserError(f"There is no recipe or file called {config}; give a TOML file or one of {', '.join(shipped)}.")
     try:

@@ -18,6 +18,7 @@ from mmretrieval.encode.cpu.tokenizer import Tokenizer
 from mmretrieval.encode.cpu.tokenizer_export import export_tokenizer
 from mmretrieval.encode.cpu.weights import UnsupportedError
 from mmretrieval.encode.torch_towers import TorchImageTower, TorchTextTower
+from mmretrieval.errors import reason
 from mmretrieval.files import remove
 from mmretrieval.models.dual_encoder import DualEncoder
 
@@ -38,10 +39,12 @@ def build_towers(encoder: DualEncoder, folder: Path) -> dict[str, str | None]:
         try:
             precisions[name], cosine = build(encoder, folder / name)
             log.info("  For %s: %s, at a cosine of %.4f to the original.", noun, precisions[name], cosine)
-        except UnsupportedError:
+        except (OSError, MemoryError):
+            raise
+        except Exception as error:  # Whatever an unforeseen architecture trips over, its own library can still run it.
             precisions[name] = None
             remove(folder / name)
-            log.info("  For %s: this architecture stays in torch, in floating point.", noun)
+            log.info("  For %s: torch, in floating point, because %s.", noun, reason(error))
     return precisions
 
 
@@ -63,7 +66,7 @@ def _build_text(encoder: DualEncoder, folder: Path) -> tuple[str, float]:
     tokenizer, texts = Tokenizer(folder), (*calibration.CALIBRATION_TEXTS, *calibration.CHECK_TEXTS)
     tokens = encoder.tokenize(texts)
     if not np.array_equal(np.concatenate([tokenizer([text]) for text in texts]), tokens):
-        raise UnsupportedError
+        raise UnsupportedError("its tokenizer could not be reproduced")
     np.save(folder / EMBEDDINGS_FILE, embeddings.astype(np.float16))
 
     calibrating, checking = np.split(tokens, [len(calibration.CALIBRATION_TEXTS)])
@@ -81,7 +84,8 @@ def _first_faithful(graphs: Iterator[str], run: Callable[[], np.ndarray], expect
         cosines = (run() * expected).sum(axis=1)
         if cosines.mean() >= MEAN_COSINE and cosines.min() >= WORST_COSINE:
             return precision, float(cosines.mean())
-    raise UnsupportedError
+        log.info("  In %s, a cosine of %.4f (at worst %.4f) is too low.", precision, cosines.mean(), cosines.min())
+    raise UnsupportedError("no graph matched it")
 
 
 def _write_graphs(forward: Forward, inputs: Iterable[np.ndarray], folder: Path, facts: dict[str, str]) -> Iterator[str]:

@@ -8,6 +8,7 @@ from torch import Tensor, nn
 from mmretrieval.encode.cpu.weights import Activation, Block, Linear, Norm, Patches, Tower, UnsupportedError, identity
 from mmretrieval.models.dual_encoder import DualEncoder
 
+_UNKNOWN = "it is not a plain transformer"
 _TRANSFORMERS_ACTIVATIONS: dict[str, Activation] = {
     "quick_gelu": "quick_gelu",
     "gelu": "gelu",
@@ -37,7 +38,7 @@ def image_tower(encoder: DualEncoder) -> tuple[Patches, Tower]:
             return _patches(vision.embeddings.patch_embedding, None), tower
     visual = network.visual
     if type(visual).__name__ != "VisionTransformer" or visual.attn_pool or visual.pool_type not in ("tok", "avg"):
-        raise UnsupportedError
+        raise UnsupportedError(_UNKNOWN)
     tower = Tower(
         **_open_clip_trunk(visual),
         pool="first" if visual.pool_type == "tok" else "mean",
@@ -65,7 +66,7 @@ def text_tower(encoder: DualEncoder) -> tuple[np.ndarray, Tower]:
         return _array(text.embeddings.token_embedding.weight), tower
     text = getattr(network, "text", network)
     if type(text).__name__ not in ("CLIP", "TextTransformer"):
-        raise UnsupportedError
+        raise UnsupportedError(_UNKNOWN)
     tower = Tower(
         **_open_clip_trunk(text),
         pool="last",
@@ -78,7 +79,7 @@ def text_tower(encoder: DualEncoder) -> tuple[np.ndarray, Tower]:
 
 def _transformers_trunk(model: Any) -> dict[str, Any]:
     if model.config.hidden_act not in _TRANSFORMERS_ACTIVATIONS:
-        raise UnsupportedError
+        raise UnsupportedError(_UNKNOWN)
 
     def block(layer: Any) -> Block:
         attention = layer.self_attn
@@ -97,7 +98,7 @@ def _open_clip_trunk(model: Any) -> dict[str, Any]:
     layers = model.transformer.resblocks
     activation = layers[0].mlp.gelu
     if type(layers[0]).__name__ != "ResidualAttentionBlock" or not isinstance(layers[0].ls_1, nn.Identity):
-        raise UnsupportedError
+        raise UnsupportedError(_UNKNOWN)
     gelu = "gelu_tanh" if getattr(activation, "approximate", None) == "tanh" else "gelu"
     return {
         "positions": _array(model.positional_embedding),
@@ -152,8 +153,13 @@ def _affine(weight: np.ndarray, bias: Tensor | None) -> Linear:
 
 def _norm(layer: Any) -> Norm:
     if not isinstance(layer, nn.LayerNorm):
-        raise UnsupportedError
-    return Norm(_array(layer.weight), _array(layer.bias), layer.eps)
+        raise UnsupportedError(_UNKNOWN)
+    ones = np.ones(layer.normalized_shape, np.float32)
+    scale, shift = (
+        default if values is None else _array(values)
+        for values, default in ((layer.weight, ones), (layer.bias, 0 * ones))
+    )
+    return Norm(scale, shift, layer.eps)
 
 
 def _array(tensor: Tensor) -> np.ndarray:

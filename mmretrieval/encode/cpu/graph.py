@@ -21,7 +21,7 @@ class Graph:
     """Collects operators. Large constants go straight into a file beside the graph, so none is held twice."""
 
     def __init__(self, file: Path) -> None:
-        self.file = file
+        self._file = file
         self._weights = file.with_suffix(".weights")
         self._weights.write_bytes(b"")
         self._nodes: list[onnx.NodeProto] = []
@@ -54,7 +54,7 @@ class Graph:
         opsets = [helper.make_opsetid("", 23), helper.make_opsetid("com.microsoft", 1)]
         model = helper.make_model(graph, opset_imports=opsets, ir_version=11)
         helper.set_model_props(model, facts)
-        self.file.write_bytes(model.SerializeToString())
+        self._file.write_bytes(model.SerializeToString())
 
     def _constant(self, array: np.ndarray) -> Value:
         array = array.astype(np.float32) if array.dtype == np.float64 else array

@@ -12,16 +12,12 @@ Every scale is a constant or comes from one token, so a vector never depends on 
 
 import math
 from collections.abc import Iterable
-from functools import cache
-from pathlib import Path
-from tempfile import TemporaryDirectory
 
 import numpy as np
 from onnx import numpy_helper
 
 from mmretrieval.encode.cpu.dense import Dense
 from mmretrieval.encode.cpu.graph import Graph, Value
-from mmretrieval.encode.cpu.runtime import open_session
 from mmretrieval.encode.cpu.weights import Linear, Norm
 
 _GROUP = 16
@@ -80,30 +76,20 @@ class Int8Dense(Dense):
     def _product(self, x: Value, step: float, weight: np.ndarray, bias: np.ndarray | str) -> Value:
         """`x` holds mixed inputs as bytes, in units of `step` around `_ZERO`."""
         mixed = _mixed(weight)
-        scale = _weight_scale(mixed, narrow_sums=_has_narrow_sums())
+        scale = _weight_scale(mixed)
         return self.graph(
             "MatMulIntegerToFloat", x, np.rint(mixed / scale).astype(np.int8), step, scale, _ZERO, "", bias
         )
 
 
-def _weight_scale(weight: np.ndarray, *, narrow_sums: bool) -> np.ndarray:
-    """The step for each output's weights. With `narrow_sums`, two neighbours together stay within a byte's range."""
-    peak = np.abs(weight).max(axis=0)
-    if narrow_sums:
-        peak = np.maximum(peak, np.abs(weight[0:-1:2] + weight[1::2]).max(axis=0))
-    return np.maximum(peak / 127, _TINY)
+def _weight_scale(weight: np.ndarray) -> np.ndarray:
+    """The step for each output's weights, at which even two neighbours together stay within a byte's range.
 
-
-@cache
-def _has_narrow_sums() -> bool:
-    """Whether this processor adds two neighbouring products in 16 bits, which can overflow. x86 without VNNI does."""
-    size = 32
-    with TemporaryDirectory() as folder:
-        graph = Graph(Path(folder, "probe.onnx"))
-        x = graph.input(np.uint8, [size, size])
-        graph.save([graph("MatMulIntegerToFloat", x, np.full((size, size), 127, np.int8), 1.0, 1.0, _ZERO)], {})
-        [sums] = open_session(graph.file, threads=1).run(None, {"input": np.full((size, size), 255, np.uint8)})
-    return bool((sums != size * 127 * 127).any())
+    Without VNNI, x86 adds two neighbouring products in 16 bits, and larger weights would overflow there. Keeping to
+    this on every processor costs little, and makes one graph right on all of them.
+    """
+    pairs = np.abs(weight[0:-1:2] + weight[1::2])
+    return np.maximum(np.maximum(np.abs(weight).max(axis=0), pairs.max(axis=0)) / 127, _TINY)
 
 
 def _hadamard(width: int) -> np.ndarray:

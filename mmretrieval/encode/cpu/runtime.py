@@ -37,6 +37,7 @@ class CpuImageTower:
     def __init__(self, folder: Path, preprocess: Preprocess) -> None:
         self._session = open_session(folder / GRAPH_FILE, threads=1)
         self.batch_size = max(1, _TOKENS_AT_ONCE // int(self._session.get_modelmeta().custom_metadata_map["tokens"]))
+        self.workers = core_count()
         self.decode_at_least: int | None = preprocess.decode_at_least
 
     def __call__(self, pixels: Sequence[np.ndarray]) -> np.ndarray:
@@ -69,6 +70,6 @@ class CpuTextTower:
         return np.concatenate(vectors)[np.argsort(np.argsort(lengths, kind="stable"))]
 
     def _run(self, tokens: np.ndarray) -> np.ndarray:
-        if next(self._runs) == 2:  # This process is here for more than one search.
+        if next(self._runs) == 2 and self._graph.exists():  # This process is here for more than one search.
             self._session = open_session(self._graph, core_count())
         return self._session.run(None, {"input": self._embeddings[tokens].astype(np.float32)})[0]

@@ -4,8 +4,8 @@ import html
 import json
 import sqlite3
 import string
+import weakref
 from collections.abc import Callable, Sequence
-from contextlib import closing
 from functools import cached_property
 from pathlib import Path
 from typing import Any
@@ -47,8 +47,13 @@ class Tokenizer:
     """
 
     def __init__(self, folder: Path) -> None:
-        self._folder = folder
         self._settings = json.loads((folder / SETTINGS_FILE).read_bytes())
+        # Opened now, so that a running server outlives a cleaning of the cache.
+        self._full_file = np.memmap(folder / FULL_FILE, mode="r")
+        if self._settings["skeleton"]:
+            uri = f"{(folder / VOCABULARY_FILE).as_uri()}?immutable=1"
+            self._vocabulary = sqlite3.connect(uri, uri=True, check_same_thread=False, cached_statements=0)
+            weakref.finalize(self, self._vocabulary.close)
 
     def __call__(self, texts: Sequence[str]) -> np.ndarray:
         for step in self._settings["cleaning"]:
@@ -62,7 +67,7 @@ class Tokenizer:
 
     @cached_property
     def _full(self) -> tokenizers.Tokenizer:
-        return tokenizers.Tokenizer.from_buffer((self._folder / FULL_FILE).read_bytes())
+        return tokenizers.Tokenizer.from_buffer(self._full_file.tobytes())
 
     @cached_property
     def _bare(self) -> tokenizers.Tokenizer:
@@ -83,9 +88,8 @@ class Tokenizer:
             for stop in range(start + 1, min(len(piece), start + self._settings["longest_token"]) + 1)
             for suffix in suffixes
         }
-        with closing(sqlite3.connect(f"{(self._folder / VOCABULARY_FILE).as_uri()}?immutable=1", uri=True)) as db:
-            query = "SELECT * FROM vocabulary WHERE token IN (SELECT value FROM json_each(?))"
-            rows = db.execute(query, [json.dumps(list(substrings))]).fetchall()
+        query = "SELECT * FROM vocabulary WHERE token IN (SELECT value FROM json_each(?))"
+        rows = self._vocabulary.execute(query, [json.dumps(list(substrings))]).fetchall()
         merges = sorted(merge for _, _, merges in rows for merge in json.loads(merges))
         return self._with({token: number for token, number, _ in rows}, [pair for _, *pair in merges])
 

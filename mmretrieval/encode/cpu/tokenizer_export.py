@@ -25,7 +25,7 @@ def export_tokenizer(source: Any, context_length: int, folder: Path) -> None:
     cleaning = _OPEN_CLIP_CLEANING.get(source.clean_fn.__name__) if hasattr(source, "clean_fn") else ["lower"]
     source = getattr(source, "tokenizer", source)  # open_clip wraps transformers' tokenizers.
     if cleaning is None:
-        raise UnsupportedError
+        raise UnsupportedError("its tokenizer is of an unknown kind")
     if hasattr(source, "bpe_ranks"):
         tokenizer = _from_open_clip(source)
     elif hasattr(source, "backend_tokenizer"):
@@ -33,7 +33,7 @@ def export_tokenizer(source: Any, context_length: int, folder: Path) -> None:
     elif type(source).__name__ == "SiglipTokenizer":
         tokenizer, cleaning = _from_sentencepiece(source), [*cleaning, "lower", "punctuation", "spaces"]
     else:
-        raise UnsupportedError
+        raise UnsupportedError("its tokenizer is of an unknown kind")
     tokenizer.enable_truncation(context_length)
     tokenizer.enable_padding(pad_id=source.pad_token_id or 0, length=context_length)
 
@@ -59,7 +59,8 @@ def _from_sentencepiece(source: Any) -> Tokenizer:
     from sentencepiece.sentencepiece_model_pb2 import ModelProto
 
     proto = ModelProto.FromString(source.sp_model.serialized_model_proto())
-    tokenizer = Tokenizer(models.Unigram([(piece.piece, piece.score) for piece in proto.pieces], source.unk_token_id))
+    pieces = [(piece.piece, piece.score) for piece in proto.pieces]
+    tokenizer = Tokenizer(models.Unigram(pieces, source.unk_token_id, proto.trainer_spec.byte_fallback))
     tokenizer.normalizer = normalizers.Precompiled(proto.normalizer_spec.precompiled_charsmap)
     tokenizer.pre_tokenizer = pre_tokenizers.Metaspace()
     tokenizer.post_processor = processors.TemplateProcessing(
