@@ -114,7 +114,7 @@ class Catalogue:
         name, below = os.fsencode(source), os.fsencode(source + os.sep)
         ids = (
             "SELECT id FROM pictures WHERE path BETWEEN ?2 AND ?3 "
-            "UNION SELECT copy.id FROM pictures JOIN pictures AS copy USING (row) WHERE pictures.source = ?1"
+            "UNION SELECT id FROM pictures WHERE row IN (SELECT row FROM pictures WHERE source = ?1)"
         )
         return self._entries(
             f"source != ?1 AND stamp NOT LIKE '{READY_MADE}%' AND id IN ({ids})", name, below, below + b"\xff" * 2

@@ -43,12 +43,12 @@ def update_index(
     folder, skips = absolute(index), Skips()
     parts = source_parts(source)
     ready_made = [part for part in parts if embeddings.is_embeddings(Path(part))]
-    indexed: list[str] = []
+    prunable: set[str] = set()
     if Store.exists(folder):
         with closing(Store(folder)) as store:
-            indexed = store.catalogue.sources() if prune else []
+            prunable = set(store.catalogue.sources() if prune else ())
             model = model or Model.from_checkpoint(store.checkpoint(), device=device, exact=exact)
-    listed = {part: _list(part, skips, may_be_empty=part in indexed) for part in parts if part not in ready_made}
+    listed = {part: _list(part, skips, may_be_empty=part in prunable) for part in parts if part not in ready_made}
     if model is None:
         model = embeddings.model_name(Path(ready_made[0])) if ready_made else DEFAULT_MODEL
     loaded = load_model(model, device=device, exact=exact)

@@ -24,9 +24,8 @@ def remove_vanished(
     # A folder that moved here, or a part of this one, may have been indexed under another name.
     related = (entry.sample for entry in catalogue.related_to(source))
     missing += [sample.path for sample in related if not os.path.lexists(sample.location.file)]
-    gone = [path for path in missing if not path.startswith(unlisted)] + [
-        path for path in before if path in present and path in skips.reasons
-    ]
+    gone = [path for path in missing if not path.startswith(unlisted)]
+    gone += [path for path in before if path in present and path in skips.reasons]  # There, but no longer readable.
     if not prune and len(gone) > _FEW and _looks_offline(catalogue, gone, len(before)):
         log.warning(
             "%s pictures from %s are missing, as if a drive were offline, so they stay in the index; "

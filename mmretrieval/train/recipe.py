@@ -54,7 +54,7 @@ class Recipe(BaseModel):
 
     # How it learns.
     loss: Literal["infonce", "sigmoid"] = "infonce"
-    epochs: PositiveFloat = 2.0
+    epochs: PositiveFloat = 1.0
     max_steps: PositiveInt | None = None
     lr: Annotated[float, Field(ge=0)] = 2e-5
     wd: Annotated[float, Field(ge=0)] = 0.1

@@ -53,7 +53,7 @@ def create_theme() -> gr.themes.Base:
 
 def create_page(library: Library) -> gr.Blocks:
     with gr.Blocks(title="mmretrieval", analytics_enabled=False, fill_width=True) as page:
-        markup(render("masthead", model=PurePath(library.health().model).name))
+        markup(render("masthead", model=_short(library.health().model)))
         with gr.Tab("Search"):
             _search_tab(library, page)
         with gr.Tab("Classify") as tab:
@@ -140,3 +140,8 @@ def _or_notice(ask: Callable[[], Answer], empty: Callable[..., Answer]) -> Answe
         return empty(notices=[str(error)])
     except ValidationError as error:
         return empty(notices=[refusal(error.errors())])
+
+
+def _short(model: str) -> str:
+    """Every run's folder is called `model`, so that name alone would tell nothing."""
+    return "/".join(PurePath(model).parts[-2:])

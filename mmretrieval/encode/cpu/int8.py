@@ -42,9 +42,8 @@ class Int8Dense(Dense):
         reach = np.sqrt(sum(np.square(layer.weight).sum(axis=1) for layer in layers))
         gain = np.sqrt(_floored(reach) / _floored(seen.std(axis=0)))
         gain /= np.median(gain)
-        x = self._mix(
-            self.graph.norm(x, Norm(norm.scale * gain, (norm.shift - centre) * gain, norm.epsilon)), len(gain)
-        )
+        x = self.graph.norm(x, Norm(norm.scale * gain, (norm.shift - centre) * gain, norm.epsilon))
+        x = self._mix(x, len(gain))
         evened = [Linear(layer.weight / gain[:, None], layer.bias + centre @ layer.weight) for layer in layers]
         if self._cautious or len(seen) < _FEW_TOKENS:  # So few say too little about the range.
             return self._per_token(x, evened)
@@ -77,9 +76,8 @@ class Int8Dense(Dense):
         """`x` holds mixed inputs as bytes, in units of `step` around `_ZERO`."""
         mixed = _mixed(weight)
         scale = _weight_scale(mixed)
-        return self.graph(
-            "MatMulIntegerToFloat", x, np.rint(mixed / scale).astype(np.int8), step, scale, _ZERO, "", bias
-        )
+        rounded = np.rint(mixed / scale).astype(np.int8)
+        return self.graph("MatMulIntegerToFloat", x, rounded, step, scale, _ZERO, "", bias)
 
 
 def _weight_scale(weight: np.ndarray) -> np.ndarray:
