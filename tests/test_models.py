@@ -64,12 +64,13 @@ def test_a_saved_model_loads_in_its_library(model_folder, tmp_path):
 
 
 @pytest.mark.pretrained
-@pytest.mark.parametrize(("preset", "texts"), [("fast", ["a cat", "a rocket"]), ("quality", ["一只猫", "火箭"])])
+@pytest.mark.parametrize(("preset", "texts"), [("fast", ["a cat", "an astronaut"]), ("quality", ["一只猫", "宇航员"])])
 def test_presets_match_their_libraries_and_find_things(preset, texts, monkeypatch):
     from mmretrieval.data.examples import example_pictures
 
     files = {path.stem: path for path in example_pictures()}
-    pictures = [Image.open(files[name]).convert("RGB") for name in ("chelsea", "rocket", "coffee")]
+    # All in sRGB: we apply any other colour profile, and the libraries do not.
+    pictures = [Image.open(files[name]).convert("RGB") for name in ("chelsea", "astronaut", "coffee")]
     expected = library_vectors(find_checkpoint(preset).folder, pictures, [*texts, *TEXTS])
     monkeypatch.setattr(socket.socket, "connect", lambda *_: pytest.fail("a cached model needs no network"))
     assert worst_cosine(load_model(preset, exact=True), expected, pictures, [*texts, *TEXTS]) >= 0.9999
