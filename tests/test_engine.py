@@ -117,6 +117,9 @@ def test_a_vector_does_not_depend_on_its_batch(model_folder):
     with ThreadPoolExecutor(4) as pool:
         for found in pool.map(vectors, [model] * 4):
             np.testing.assert_array_equal(found, vectors(model))
+        fresh = load_model(model_folder)  # It still tokenizes each short text with a vocabulary of its own.
+        found = np.concatenate(list(pool.map(lambda text: fresh.encode_texts([text]), TEXTS * 20)))
+    np.testing.assert_allclose(found, np.concatenate(alone[len(PICTURES) :] * 20), atol=1e-6)
 
 
 def test_a_damaged_engine_heals(siglip_folder, own_cache):
