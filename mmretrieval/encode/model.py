@@ -123,8 +123,7 @@ class Model:
         _ = self._engine.image, self._engine.text
 
     def _tokenize(self, texts: Sequence[str]) -> np.ndarray:
-        # Tokenizers refuse the lone surrogates that stand for a command line's or a file name's odd bytes.
-        return self._engine.text.tokenize([text[:MAX_TEXT_LENGTH].encode(errors="replace").decode() for text in texts])
+        return self._engine.text.tokenize(tokenizable(texts))
 
     def _count_cut(self, texts: Sequence[str]) -> int:
         """A text has filled the context if one more word changes none of its tokens."""
@@ -170,6 +169,11 @@ def load_model(
     if isinstance(model, Model):
         return model
     return Model.from_checkpoint(find_checkpoint(model), device=device, exact=exact, int8=int8)
+
+
+def tokenizable(texts: Iterable[str]) -> list[str]:
+    """Bounded in length, and free of the lone surrogates that stand for odd bytes, which tokenizers refuse."""
+    return [text[:MAX_TEXT_LENGTH].encode(errors="replace").decode() for text in texts]
 
 
 def _has_other_script(text: str) -> bool:

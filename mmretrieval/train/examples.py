@@ -15,7 +15,7 @@ from mmretrieval.data.parallel import attempt, batched, map_ahead
 from mmretrieval.data.pictures import read_picture
 from mmretrieval.data.sample import Sample
 from mmretrieval.data.storage import digest_of, read_bytes
-from mmretrieval.encode.model import MAX_TEXT_LENGTH
+from mmretrieval.encode.model import tokenizable
 from mmretrieval.errors import UnreadableError, UserError
 from mmretrieval.models.dual_encoder import DualEncoder
 from mmretrieval.models.preprocess import fit_picture
@@ -55,9 +55,7 @@ class Loader:
             picture = _random_crop(picture, self.recipe.crop_scale, chance)
         captions = chance.sample(sample.captions, min(self.recipe.captions, len(sample.captions)))
         with self._tokenizing:
-            tokens = self.encoder.tokenize(
-                [text[:MAX_TEXT_LENGTH].encode(errors="replace").decode() for text in captions]
-            )
+            tokens = self.encoder.tokenize(tokenizable(captions))
         return Example(fit_picture(picture, preprocess), tokens, digest_of(data))
 
     def examples(
