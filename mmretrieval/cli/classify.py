@@ -47,3 +47,6 @@ def _print_csv(rows: "list[Classification]") -> None:
 
     places = ["", *(f"_{place + 2}" for place in range(len(rows[0].runners_up)))]
     print_csv(["path", *(name + place for place in places for name in ("label", "score", "cosine"))], map(cells, rows))
+
+
+COMMANDS = (classify,)

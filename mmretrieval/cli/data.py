@@ -40,3 +40,6 @@ def embed(out: Path, as_json: bool, **settings: Any) -> None:
     if as_json:
         return print_json(report)
     return print(f"Wrote the vectors of {counted(report.count, 'picture')} to {out}.")
+
+
+COMMANDS = (embed, pack)

@@ -51,3 +51,6 @@ def _print_scores(scores: dict[str, float], as_json: bool) -> None:
     if as_json:
         return print_json(scores)
     return print_table(None, ([name, f"{score:7.2%}"] for name, score in scores.items()))
+
+
+COMMANDS = (evaluate,)

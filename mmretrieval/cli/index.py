@@ -1,4 +1,4 @@
-"""`index`, `search` and `info`."""
+"""`index` and `info`."""
 
 from typing import Any
 
@@ -29,25 +29,6 @@ def index(index: str, as_json: bool, **settings: Any) -> None:
 
 
 @click.command()
-@click.argument("text", nargs=-1)
-@click.option("--image", metavar="FILE", help="Look for pictures like this one.")
-@options.index
-@click.option("--top", type=options.POSITIVE, default=10, metavar="N", help="How many results.")
-@options.index_model
-@options.device
-@options.exact
-@options.as_json
-def search(text: tuple[str, ...], image: str | None, index: str, top: int, as_json: bool, **settings: Any) -> None:
-    """Find pictures by text, by picture, or by both."""
-    with mmretrieval.Index.open(index, **settings) as opened:
-        hits = opened.search(" ".join(text), image=image, top=top)
-    if as_json:
-        return print_json(hits)
-    rows = ([f"{hit.score:.3f}", hit.path, f"and {len(hit.copies)} identical" if hit.copies else ""] for hit in hits)
-    return print_table(["score", "path", ""], rows)
-
-
-@click.command()
 @options.index
 @options.as_json
 def info(index: str, as_json: bool) -> None:
@@ -67,3 +48,6 @@ def info(index: str, as_json: bool) -> None:
         *(["", f"{skip['path']}: {skip['reason']}"] for skip in skipped[:_SKIPS_SHOWN]),
     ]
     return print_table(None, rows)
+
+
+COMMANDS = (index, info)

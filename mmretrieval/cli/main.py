@@ -9,24 +9,15 @@ import sys
 
 import click
 
-from mmretrieval.cli import classify, data, evaluate, index, train, web
+from mmretrieval.cli import classify, data, evaluate, index, search, train, web
 from mmretrieval.cli.output import printable
 from mmretrieval.errors import UserError, reason
 
+_MODULES = (web, index, search, classify, data, train, evaluate)
+
 
 @click.group(
-    commands=[
-        web.demo,
-        web.serve,
-        index.index,
-        index.search,
-        index.info,
-        classify.classify,
-        data.embed,
-        data.pack,
-        train.train,
-        evaluate.evaluate,
-    ],
+    commands=[command for module in _MODULES for command in module.COMMANDS],
     context_settings={"help_option_names": ["--help", "-h"], "max_content_width": 120, "show_default": True},
 )
 @click.version_option(package_name="mmretrieval")

@@ -93,3 +93,6 @@ def _print_report(report: "TrainReport") -> None:
     else:
         print(f"No step beat the starting model, so {report.model} is a copy of it; try another --lr or more data.")
     print(f"The report is {report.report}.")
+
+
+COMMANDS = (train,)

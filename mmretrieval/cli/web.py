@@ -37,3 +37,6 @@ def serve(**settings: Any) -> None:
 def demo(**settings: Any) -> None:
     """Index a folder, or sample photos, and open the search page."""
     mmretrieval.demo(**settings)
+
+
+COMMANDS = (demo, serve)
