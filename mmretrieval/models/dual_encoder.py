@@ -1,5 +1,6 @@
 """The one interface to a torch model, whichever library it comes from."""
 
+import threading
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
 from pathlib import Path
@@ -29,6 +30,7 @@ class DualEncoder(nn.Module, ABC):
         self.preprocess = preprocess
         self.context_length = context_length
         self.vocabulary_size = vocabulary_size
+        self._tokenizing = threading.Lock()  # transformers' tokenizers change their own settings on each call.
         for name, values in (("mean", preprocess.mean), ("std", preprocess.std)):
             self.register_buffer(name, 255 * torch.tensor(values).view(-1, 1, 1), persistent=False)
 
@@ -53,6 +55,11 @@ class DualEncoder(nn.Module, ABC):
             self.dimension, self.logit_scale.exp().item(), self.context_length, english_only, self.preprocess
         )
 
+    def tokenize(self, texts: Sequence[str]) -> np.ndarray:
+        """int64 [n, context_length], cut and padded as the checkpoint was trained. Any thread may call it."""
+        with self._tokenizing:
+            return self._tokenize(texts)
+
     def encode_pixels(self, pixels: Tensor) -> Tensor:
         """uint8 [n, height, width, 3], from `fit_picture`, to float32 unit vectors [n, dimension]."""
         normalized = (pixels.permute(0, 3, 1, 2) - self.mean) / self.std
@@ -74,8 +81,7 @@ class DualEncoder(nn.Module, ABC):
     def text_features(self, tokens: Tensor) -> Tensor: ...
 
     @abstractmethod
-    def tokenize(self, texts: Sequence[str]) -> np.ndarray:
-        """int64 [n, context_length], cut and padded as the checkpoint was trained."""
+    def _tokenize(self, texts: Sequence[str]) -> np.ndarray: ...
 
     @abstractmethod
     def save(self, folder: Path) -> None:

@@ -87,7 +87,7 @@ class OpenClipEncoder(DualEncoder):
             return pooled
         return projection(pooled) if isinstance(projection, nn.Module) else pooled @ projection
 
-    def tokenize(self, texts: Sequence[str]) -> np.ndarray:
+    def _tokenize(self, texts: Sequence[str]) -> np.ndarray:
         return self.tokenizer(list(texts)).numpy()
 
     def save(self, folder: Path) -> None:

@@ -62,7 +62,7 @@ class TransformersEncoder(DualEncoder):
             tokens = tokens[:, : int((tokens == self.tokenizer.eos_token_id).int().argmax(dim=1).max()) + 1]
         return self.network.get_text_features(input_ids=tokens).pooler_output
 
-    def tokenize(self, texts: Sequence[str]) -> np.ndarray:
+    def _tokenize(self, texts: Sequence[str]) -> np.ndarray:
         # Both families were trained on lower case, but SigLIP 2's tokenizer leaves that to its caller.
         encoded = self.tokenizer(
             [text.lower() for text in texts],
