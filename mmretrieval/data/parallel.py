@@ -2,7 +2,7 @@
 
 import os
 from collections import deque
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Generator, Iterable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import suppress
 from functools import cache
@@ -33,15 +33,17 @@ def batched(items: Iterable[T], size: int) -> Iterator[list[T]]:
         yield batch
 
 
-def map_ahead(function: Callable[[T], R], items: Iterable[T], workers: int | None = None) -> Iterator[R]:
-    """Like `map`, in threads and in order. It runs at most two items a worker ahead, so memory stays bounded."""
+def map_ahead(
+    function: Callable[[T], R], items: Iterable[T], workers: int | None = None, *, ahead: int = 0
+) -> Generator[R, None, None]:
+    """Like `map`, in threads and in order. It runs `ahead` items ahead or two a worker, so memory stays bounded."""
     workers = workers or core_count()
     pool = ThreadPoolExecutor(workers)
     pending: deque[Future[R]] = deque()
     try:
         for item in items:
             pending.append(pool.submit(function, item))
-            if len(pending) >= 2 * workers:
+            if len(pending) >= max(2 * workers, ahead + 1):
                 yield pending.popleft().result()
         while pending:
             yield pending.popleft().result()
@@ -61,8 +63,13 @@ def map_readable(
     function: Callable[[Sample], R], samples: Iterable[Sample], skips: Skips
 ) -> Iterator[tuple[Sample, R]]:
     """Each sample with its result, in order. Unreadable ones are skipped."""
-    for sample, result in map_ahead(lambda sample: (sample, attempt(function, sample)), samples):
+    return readable(map_ahead(lambda sample: (sample, attempt(function, sample)), samples), skips)
+
+
+def readable(outcomes: Iterable[tuple[T, R | UnreadableError]], skips: Skips) -> Iterator[tuple[T, R]]:
+    """The items that have a result. The others are skipped."""
+    for item, result in outcomes:
         if isinstance(result, UnreadableError):
             skips.add_error(result)
         else:
-            yield sample, result
+            yield item, result

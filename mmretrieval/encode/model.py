@@ -4,11 +4,12 @@ import logging
 import os
 import unicodedata
 from collections.abc import Iterable, Iterator, Sequence
+from itertools import tee
 from typing import TYPE_CHECKING, Self, TypeVar
 
 import numpy as np
 
-from mmretrieval.data.parallel import attempt, batched, map_ahead
+from mmretrieval.data.parallel import batched, map_ahead, readable
 from mmretrieval.data.sample import Sample, Skips
 from mmretrieval.encode.engines import CheckpointEngine, TorchEngine
 from mmretrieval.errors import UnreadableError, UserError
@@ -68,8 +69,10 @@ class Model:
         """Paths, PIL images or files' bytes to float32 unit vectors [n, dimension]. An unreadable one is an error."""
         if isinstance(pictures, str | bytes | os.PathLike) or not isinstance(pictures, Iterable):
             raise TypeError("encode_images takes a list of pictures; write [picture] for one.")
-        vectors = []
-        for _, result in self._encode_each(list(pictures)):
+        from mmretrieval.encode.pixels import worth_workers
+
+        pictures, vectors = list(pictures), []
+        for _, result in self._encode_each(pictures, in_workers=worth_workers(pictures)):
             if isinstance(result, UnreadableError):
                 raise result
             vectors.append(result)
@@ -83,11 +86,7 @@ class Model:
 
     def stream_samples(self, samples: Iterable[Sample], skips: Skips) -> Iterator[tuple[Sample, np.ndarray]]:
         """Each readable sample with its vector, in order and in bounded memory. A list gets a progress bar."""
-        for sample, result in self._encode_each(samples):
-            if isinstance(result, UnreadableError):
-                skips.add_error(result)
-            else:
-                yield sample, result
+        return readable(self._encode_each(samples, in_workers=True), skips)
 
     def encode_texts(self, texts: Iterable[str]) -> np.ndarray:
         """Texts to float32 unit vectors [n, dimension]. Logs a warning if the model cannot read all of them."""
@@ -132,23 +131,20 @@ class Model:
             return 0
         return int((self._tokenize(long) == self._tokenize([f"{text} x" for text in long])).all(axis=1).sum())
 
-    def _encode_each(self, pictures: Iterable[P]) -> Iterator[tuple[P, Outcome]]:
+    def _encode_each(self, pictures: Iterable[P], *, in_workers: bool) -> Iterator[tuple[P, Outcome]]:
         """Decoding runs ahead of the model on all cores, and the model on as many batches at once as it can use."""
-        from mmretrieval.data.pictures import read_picture
-        from mmretrieval.models.preprocess import fit_picture
-
-        def load(picture: P) -> np.ndarray:
-            return fit_picture(read_picture(picture, at_least=tower.decode_at_least), self.spec.preprocess)
+        from mmretrieval.encode.pixels import load_pixels
 
         def encode(batch: list[tuple[P, Outcome]]) -> list[tuple[P, Outcome]]:
-            readable = [pixels for _, pixels in batch if isinstance(pixels, np.ndarray)]
-            vectors = iter(tower(readable) if readable else ())
+            decoded = [pixels for _, pixels in batch if isinstance(pixels, np.ndarray)]
+            vectors = iter(tower(decoded) if decoded else ())
             return [(picture, next(vectors) if isinstance(result, np.ndarray) else result) for picture, result in batch]
 
         tower = self._engine.image
         total = len(pictures) if isinstance(pictures, Sequence) else None
         batch_size = min(tower.batch_size, -(-total // tower.workers)) if total else tower.batch_size
-        loaded = map_ahead(lambda picture: (picture, attempt(load, picture)), pictures)
+        kept, sent = tee(pictures)
+        loaded = zip(kept, load_pixels(sent, self.spec.preprocess, tower, total, in_workers=in_workers), strict=True)
         with progress("Pictures", total=total, unit="pictures", disable=not total) as bar:
             for results in map_ahead(encode, batched(loaded, batch_size), tower.workers):
                 bar.update(len(results))

@@ -49,11 +49,9 @@ class TorchTextTower(_TorchTower):
     def __init__(self, encoder: DualEncoder, *, exact: bool) -> None:
         super().__init__(encoder, exact=exact)
         self.batch_size = 64 if encoder.device.type == "cpu" else 512
-        self._tokenizing = threading.Lock()  # transformers' tokenizers change their own settings on each call.
 
     def tokenize(self, texts: Sequence[str]) -> np.ndarray:
-        with self._tokenizing:
-            return self._encoder.tokenize(texts)
+        return self._encoder.tokenize(texts)
 
     def __call__(self, tokens: np.ndarray) -> np.ndarray:
         return self._run(self._encoder.encode_tokens, torch.from_numpy(tokens))
