@@ -223,3 +223,18 @@ def test_sources_pool_what_they_say_and_metadata_stays_json(folder, photos):
     assert len(update_index([photos.parent / "rows.jsonl", photos], folder).skipped) == 1
     [hit] = Index.open(folder).search(image=photos / "00.jpg", top=1)
     assert (hit.captions, hit.metadata) == (("one",), {"width": None})
+
+
+def test_reader(folder, photos, model):
+    from mmretrieval.index.filters import Filter
+    from mmretrieval.index.reader import Reader
+
+    reader, query = Reader(folder), model.encode_texts(["red"])[0]
+    found = reader.nearest(query, 3, filter=Filter(folder="photos"))
+    assert reader.nearest(query, 2, without=[found[0][1][0].digest]) == found[1:]
+    assert (
+        reader.nearest(query, 2, within=[])
+        == reader.nearest(query, 2, filter=Filter(since="2019", where={"label": "a"}))
+        == []
+    )
+    assert reader.folders() == {str(photos): 12}

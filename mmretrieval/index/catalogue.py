@@ -4,13 +4,18 @@ import json
 import os
 import sqlite3
 import threading
-from collections.abc import Iterable, Sequence
-from contextlib import closing
+from collections import Counter
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import closing, contextmanager
 from pathlib import Path
 from typing import Any, NamedTuple
 
+import numpy as np
+
+from mmretrieval.data.parallel import batched
 from mmretrieval.data.sample import Location, Sample
 from mmretrieval.errors import UserError, reason
+from mmretrieval.index.filters import Condition
 
 FORMAT_VERSION = 1
 READY_MADE = "vector "
@@ -24,13 +29,15 @@ CREATE TABLE vectors (row INTEGER PRIMARY KEY, digest BLOB NOT NULL UNIQUE);
 CREATE TABLE pictures (
     id INTEGER PRIMARY KEY AUTOINCREMENT, path BLOB NOT NULL UNIQUE, source BLOB NOT NULL,
     row INTEGER NOT NULL REFERENCES vectors, stamp TEXT NOT NULL,
-    file BLOB NOT NULL, offset INTEGER, size INTEGER, details TEXT NOT NULL
+    file BLOB NOT NULL, offset INTEGER, size INTEGER, taken TEXT, details TEXT NOT NULL
 );
 CREATE INDEX pictures_by_row ON pictures (row);
 CREATE INDEX pictures_by_source ON pictures (source);
 CREATE TABLE skipped (path BLOB PRIMARY KEY, source BLOB NOT NULL, reason TEXT NOT NULL);
 """
-_ENTRY = "SELECT id, row, path, file, offset, size, details FROM pictures"
+_ENTRY = "SELECT id, row, digest, taken, path, file, offset, size, details FROM pictures JOIN vectors USING (row)"
+_VALUES_AT_ONCE = 10_000
+_ANY = Condition()
 
 
 class Entry(NamedTuple):
@@ -38,6 +45,10 @@ class Entry(NamedTuple):
     row: int
     """Its vector's position. Copies of one file share it."""
     sample: Sample
+    digest: bytes
+    """The same for copies, and after a move, a compaction or a model change."""
+    taken: str | None
+    """The camera's local time, as `2019-06-30T14:05:00`."""
 
 
 class Addition(NamedTuple):
@@ -45,12 +56,16 @@ class Addition(NamedTuple):
     source: str
     stamp: str
     digest: bytes
+    taken: str | None = None
 
 
 def details(sample: Sample) -> str:
     fields = {"captions": sample.captions, "label": sample.label, "metadata": sample.metadata}
     present = {name: value for name, value in fields.items() if value}
-    return json.dumps(present, default=str) if present else "{}"
+    text = json.dumps(present, default=str) if present else "{}"
+    if "NaN" in text or "Infinity" in text:  # Neither is JSON, and SQLite refuses both.
+        return json.dumps(json.loads(text, parse_constant=lambda _: None))
+    return text
 
 
 class Catalogue:
@@ -71,7 +86,7 @@ class Catalogue:
     def create(file: Path, settings: dict[str, Any]) -> None:
         with closing(sqlite3.connect(file)) as db, db:
             db.executescript(_SCHEMA)
-            db.executemany("INSERT INTO settings VALUES (?, ?)", settings.items())
+            db.executemany("INSERT INTO settings VALUES (?, ?)", {**settings, "revision": 0}.items())
 
     def close(self) -> None:
         self._db.close()
@@ -97,9 +112,47 @@ class Catalogue:
     def by_path(self, path: str) -> Entry | None:
         return next(iter(self._entries("path = ?", os.fsencode(path))), None)
 
-    def by_rows(self, rows: Sequence[int]) -> list[Entry]:
+    def by_rows(self, rows: Sequence[int], condition: Condition = _ANY) -> list[Entry]:
         """The pictures that have these vectors, oldest entry first."""
-        return self._entries("row IN (SELECT value FROM json_each(?)) ORDER BY id", json.dumps(rows))
+        ids = "SELECT id FROM pictures WHERE row IN (SELECT value FROM json_each(?))"
+        return self._entries(f"id IN ({ids}) AND {condition.sql} ORDER BY id", json.dumps(rows), *condition.values)
+
+    def by_digests(self, digests: Iterable[bytes]) -> list[Entry]:
+        return self.by_rows(list(self.rows_of(digests).values()))
+
+    def rows_of(self, digests: Iterable[bytes]) -> dict[bytes, int]:
+        """The row of each digest that has a vector."""
+        rows: dict[bytes, int] = {}
+        for some in batched(digests, _VALUES_AT_ONCE):
+            marks = ",".join("?" * len(some))
+            rows.update(self._query(f"SELECT digest, row FROM vectors WHERE digest IN ({marks})", *some))
+        return rows
+
+    def row_mask(self, condition: Condition, count: int) -> np.ndarray:
+        """bool [count]: whether a picture that meets the condition has each of the first vectors."""
+        statement = f"SELECT group_concat(row) FROM pictures WHERE {condition.sql}"
+        rows = np.fromstring(self._query(statement, *condition.values)[0][0] or "", np.int64, sep=",")
+        mask = np.zeros(count, bool)
+        mask[rows[rows < count]] = True
+        return mask
+
+    def copied_rows(self) -> list[int]:
+        """The rows that several pictures share."""
+        return [row for (row,) in self._query("SELECT row FROM pictures GROUP BY row HAVING count(*) > 1")]
+
+    def folder_counts(self) -> Counter[str]:
+        return Counter(os.fsdecode(path).rpartition(os.sep)[0] for (path,) in self._query("SELECT path FROM pictures"))
+
+    def revision(self) -> int:
+        return self._query("SELECT value FROM settings WHERE name = 'revision'")[0][0]
+
+    @contextmanager
+    def _transaction(self) -> Iterator[None]:
+        with self._turn, self._db:
+            before = self._db.total_changes
+            yield
+            if self._db.total_changes > before:
+                self._db.execute("UPDATE settings SET value = value + 1 WHERE name = 'revision'")
 
     def first(self, count: int) -> list[Entry]:
         return self._entries("1 ORDER BY id LIMIT ?", count)
@@ -129,21 +182,21 @@ class Catalogue:
     def add(self, first_row: int, digests: Sequence[bytes], additions: Sequence[Addition]) -> None:
         """Records new vectors, stored from `first_row` on, and pictures whose vectors are now known."""
         pictures = []
-        for sample, source, stamp, digest in additions:
+        for sample, source, stamp, digest, taken in additions:
             file, offset, size = sample.location
             pictures.append(
-                (*map(os.fsencode, (sample.path, source, file)), offset, size, stamp, details(sample), digest)
+                (*map(os.fsencode, (sample.path, source, file)), offset, size, stamp, taken, details(sample), digest)
             )
-        with self._turn, self._db:
+        with self._transaction():
             self._db.executemany("INSERT INTO vectors VALUES (?, ?)", enumerate(digests, first_row))
             self._db.executemany(
-                "INSERT OR REPLACE INTO pictures (path, source, file, offset, size, stamp, details, row) "
-                "VALUES (?, ?, ?, ?, ?, ?, ?, (SELECT row FROM vectors WHERE digest = ?))",
+                "INSERT OR REPLACE INTO pictures (path, source, file, offset, size, stamp, taken, details, row) "
+                "VALUES (?, ?, ?, ?, ?, ?, ?, ?, (SELECT row FROM vectors WHERE digest = ?))",
                 pictures,
             )
 
     def remove(self, paths: Iterable[str]) -> None:
-        with self._turn, self._db:
+        with self._transaction():
             self._db.executemany("DELETE FROM pictures WHERE path = ?", ((os.fsencode(path),) for path in paths))
 
     def set_skipped(self, sources: Iterable[str], skipped: Iterable[tuple[str, str, str]]) -> None:
@@ -152,17 +205,21 @@ class Catalogue:
             (os.fsencode(path), os.fsencode(source), why.encode(errors="replace").decode())
             for path, source, why in skipped
         )
-        with self._turn, self._db:
+        with self._transaction():
             self._db.executemany("DELETE FROM skipped WHERE source = ?", ((os.fsencode(name),) for name in sources))
             self._db.executemany("INSERT OR REPLACE INTO skipped VALUES (?, ?, ?)", rows)
 
     def _entries(self, condition: str, *values: object) -> list[Entry]:
         entries = []
-        for picture_id, row, path, file, offset, size, text in self._query(f"{_ENTRY} WHERE {condition}", *values):
-            fields = json.loads(text, parse_constant=lambda _: None)  # NaN is not JSON.
+        for picture_id, row, digest, taken, path, file, offset, size, text in self._query(
+            f"{_ENTRY} WHERE {condition}", *values
+        ):
+            fields = json.loads(text)
             location = Location(os.fsdecode(file), offset, size)
             captions = tuple(fields.pop("captions", ()))
-            entries.append(Entry(picture_id, row, Sample(os.fsdecode(path), location, captions, **fields)))
+            entries.append(
+                Entry(picture_id, row, Sample(os.fsdecode(path), location, captions, **fields), digest, taken)
+            )
         return entries
 
     def _query(self, statement: str, *values: object) -> list[Any]:

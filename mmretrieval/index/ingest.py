@@ -1,6 +1,6 @@
 """Getting a vector for each new picture: from the model, from a copy, or ready-made."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from itertools import chain
 from pathlib import Path
 
@@ -9,10 +9,11 @@ import numpy as np
 from mmretrieval.data import embeddings
 from mmretrieval.data.parallel import map_readable
 from mmretrieval.data.sample import Sample, Skips, pool
-from mmretrieval.data.storage import content_digest, digest_of
+from mmretrieval.data.storage import digest_of, read_bytes
 from mmretrieval.encode.model import Model
 from mmretrieval.files import stamp
 from mmretrieval.index.catalogue import READY_MADE, Addition, details
+from mmretrieval.index.dates import date_taken
 from mmretrieval.index.writer import Writer
 from mmretrieval.progress import progress
 
@@ -21,7 +22,14 @@ States = dict[str, tuple[str, str]]
 _ROWS_AT_ONCE = 8192
 
 
-def add_pictures(writer: Writer, sources: dict[str, list[Sample]], known: States, model: Model, skips: Skips) -> None:
+def add_pictures(
+    writer: Writer,
+    sources: dict[str, list[Sample]],
+    known: States,
+    model: Model,
+    skips: Skips,
+    on_progress: Callable[[int, int], None],
+) -> None:
     """Adds the samples that are new or changed. Content that the index has seen before is not embedded again."""
     changed = _changed(sources, known)
     bar = progress("Indexing", total=len(changed), unit="pictures")
@@ -31,10 +39,11 @@ def add_pictures(writer: Writer, sources: dict[str, list[Sample]], known: States
     def add(addition: Addition) -> None:
         writer.add_picture(addition)
         bar.update()
+        on_progress(int(bar.n), len(changed))
 
     def unseen() -> Iterator[Sample]:
-        for sample, digest in map_readable(content_digest, (sample for sample, _, _ in changed.values()), skips):
-            addition = Addition(*changed[sample.path], digest)
+        for sample, (digest, taken) in map_readable(_identify, (sample for sample, _, _ in changed.values()), skips):
+            addition = Addition(*changed[sample.path], digest, taken)
             if digest in waiting:
                 waiting[digest].append(addition)
             elif writer.knows(digest):
@@ -44,6 +53,7 @@ def add_pictures(writer: Writer, sources: dict[str, list[Sample]], known: States
                 yield sample
 
     with bar:
+        on_progress(0, len(changed))
         pending = unseen()
         if (first := next(pending, None)) is None:
             return
@@ -60,6 +70,11 @@ def add_pictures(writer: Writer, sources: dict[str, list[Sample]], known: States
     for original, *copies in waiting.values():
         for copy in copies:
             skips.add(copy.sample.path, skips.reasons[original.sample.path])
+
+
+def _identify(sample: Sample) -> tuple[bytes, str | None]:
+    data = read_bytes(sample)
+    return digest_of(data), date_taken(data)
 
 
 def _changed(sources: dict[str, list[Sample]], known: States) -> dict[str, tuple[Sample, str, str]]:

@@ -72,6 +72,12 @@ class Store:
     def close(self) -> None:
         self.catalogue.close()
 
+    def version(self) -> str:
+        return str(self.catalogue.revision())
+
+    def is_replaced(self) -> bool:
+        return False
+
     def checkpoint(self) -> Checkpoint:
         """The very model that the vectors were made with."""
         if hub_name := self.catalogue.settings["hub_name"]:

@@ -1,6 +1,7 @@
 """Building an index, and bringing it up to date with its sources."""
 
 import os
+from collections.abc import Callable
 from contextlib import closing
 from dataclasses import dataclass
 from pathlib import Path
@@ -35,6 +36,7 @@ def update_index(
     device: str | None = None,
     exact: bool = False,
     prune: bool = False,
+    on_progress: Callable[[int, int], None] | None = None,
 ) -> IndexReport:
     """Builds the index, or brings it in step with these sources. Pictures from its other sources stay.
 
@@ -59,7 +61,7 @@ def update_index(
         catalogue = writer.store.catalogue
         before = {part: catalogue.states(part) for part in parts}
         known = {path: state for states in before.values() for path, state in states.items()}
-        add_pictures(writer, listed, known, loaded, skips)
+        add_pictures(writer, listed, known, loaded, skips, on_progress or (lambda done, total: None))
         present = {part: {sample.path for sample in samples} for part, samples in listed.items()}
         present |= {part: add_embeddings(writer, Path(part), known, skips) for part in ready_made}
         writer.commit()

@@ -1,0 +1,36 @@
+"""When a picture was taken."""
+
+import io
+import re
+from contextlib import suppress
+from datetime import datetime
+
+from PIL import ExifTags, Image
+
+from mmretrieval.data.pictures import FORMATS
+
+_MOMENT = re.compile(r"\s*(\d{4})[-:/](\d\d)[-:/](\d\d)(?:[ T](\d\d):(\d\d)(?::(\d\d))?)?")
+
+
+def date_taken(data: bytes) -> str | None:
+    """The camera's local time as `2019-06-30T14:05:00`, from the EXIF of a picture's file."""
+    # Parsers raise nearly every kind of exception on broken metadata, which is no reason to lose the picture.
+    with suppress(Exception), Image.open(io.BytesIO(data), formats=FORMATS) as image:
+        exif = Image.Image.getexif(image)  # PNG's own method would decode the whole picture.
+        camera = exif.get_ifd(ExifTags.IFD.Exif)
+        times = (
+            camera.get(ExifTags.Base.DateTimeOriginal),
+            camera.get(ExifTags.Base.DateTimeDigitized),
+            exif.get(ExifTags.Base.DateTime),
+        )
+        return next(filter(None, map(as_date_time, times)), None)
+    return None
+
+
+def as_date_time(value: object) -> str | None:
+    """An EXIF or ISO date in the catalogue's form. A camera whose clock was never set writes zeros."""
+    if value and (match := _MOMENT.match(str(value))):
+        year, month, day, hour, minute, second = (int(part or 0) for part in match.groups())
+        with suppress(ValueError):
+            return datetime(year, month, day, hour, minute, second).isoformat()
+    return None
