@@ -4,8 +4,9 @@ import hashlib
 import json
 import logging
 import os
-from collections.abc import Callable, Sequence
-from contextlib import AbstractContextManager, suppress
+from collections import defaultdict
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager, nullcontext, suppress
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -51,11 +52,11 @@ def cached(
     with suppress(*_DAMAGE):
         return read(path)
 
-    with _locked(path):
+    with _locked(path, wait=True):
         with suppress(*_DAMAGE):  # Another process may have made it while we waited.
             return read(path)
-        for stale in (path, *path.parent.glob(f".{path.name}.*")):
-            remove(stale)
+        remove(path)
+        _sweep(path)
         with staged(path) as draft:
             write(draft)
         value = read(path)
@@ -64,19 +65,44 @@ def cached(
     return value
 
 
-def _locked(entry: Path) -> AbstractContextManager[object]:
+@contextmanager
+def _locked(entry: Path, *, wait: bool) -> Iterator[None]:
+    """Holds the right to write an entry. Without `wait`, raises `TimeoutError` if another job has it."""
     from filelock import FileLock, Timeout
 
-    lock = FileLock(entry.with_suffix(".lock"))
+    file = entry.with_suffix(".lock")
+    lock = FileLock(file)
     try:
-        return lock.acquire(timeout=3)
+        held = lock.acquire(timeout=3 if wait else 0)
     except Timeout:
+        if not wait:
+            raise
         log.info("Waiting for another job that is preparing the same thing in %s.", entry.parent)
-        return lock.acquire()
+        held = lock.acquire()
     except OSError as error:
         raise ReadOnlyCacheError(
             f"Cannot write to the cache {cache_folder()} ({reason(error)}); set MMRETRIEVAL_CACHE to another folder."
         ) from error
+    with held:
+        try:
+            yield
+        finally:
+            # filelock gives no waiter a deleted file. On Windows this fails, and filelock deletes the file itself.
+            with suppress(OSError):
+                file.unlink()
+
+
+def _sweep(ours: Path) -> None:
+    """Deletes the drafts and locks that killed jobs left beside an entry whose lock we hold."""
+    leftovers = defaultdict(list)
+    for path in ours.parent.iterdir():
+        if path.suffix in (".lock", ".partial"):
+            leftovers[path.name.lstrip(".").partition(".")[0]].append(path)
+    for name, paths in leftovers.items():
+        lock = nullcontext() if name == ours.name else _locked(ours.with_name(name), wait=False)
+        with suppress(OSError, ReadOnlyCacheError), lock:  # A job that is still at work holds its lock.
+            for draft in (path for path in paths if path.suffix == ".partial"):
+                remove(draft)
 
 
 def fingerprint(files: Sequence[Path]) -> str:
@@ -101,9 +127,10 @@ def read_json(path: Path) -> Any:
 
 
 def _trim(newest: Path, limit: int) -> None:
-    entries = [path for path in newest.parent.iterdir() if "." not in path.name and path != newest]
-    used = size_on_disk(newest)
+    """Other jobs' drafts count, though only finished entries can go."""
     with suppress(OSError):  # Another process is trimming too, or has an entry open on Windows.
+        entries = [path for path in newest.parent.iterdir() if "." not in path.name and path != newest]
+        used = sum(map(size_on_disk, (newest, *newest.parent.glob(".*.partial"))))
         for path in sorted(entries, key=lambda path: path.stat().st_mtime, reverse=True):
             used += size_on_disk(path)
             if used > limit:
