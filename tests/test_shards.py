@@ -137,6 +137,12 @@ def test_no_picture_is_in_both_parts(seed, photos, tmp_path):
     assert not train & val
 
 
+def test_pack_keeps_long_foreign_names_and_leaves_out_cut_files(tmp_path):
+    members = {"猫" * 70 + ".jpg": JPEG, "cut.jpg": JPEG[:-100], "cut.png": tiny.encoded(tiny.picture(0), "PNG")[:-100]}
+    assert len(pack(tiny.write_tar(tmp_path / "in.tar", members), tmp_path / "out").skipped) == 2
+    assert [sample.key for sample in read_samples(tmp_path / "out", Skips())] == ["猫" * 70]
+
+
 def test_pack_overwrites_nothing(photos):
     with pytest.raises(UserError, match="not empty"):
         pack(photos, photos)

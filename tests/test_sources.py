@@ -2,6 +2,7 @@ import json
 import os
 import shutil
 from pathlib import Path
+from unittest import mock
 
 import pyarrow.parquet
 import pytest
@@ -9,9 +10,10 @@ import tiny
 from hypothesis import example, given
 from hypothesis import strategies as st
 
-from mmretrieval import Skips, UserError
+from mmretrieval import Skips, UserError, pack
 from mmretrieval.data.sources import read_samples
-from mmretrieval.data.text import decode
+from mmretrieval.data.tables import read_rows
+from mmretrieval.data.text import decode, read_lines
 
 
 def described(source, skips=None):
@@ -24,7 +26,7 @@ def test_a_folder_gives_captions_and_classes(photos):
     for name, folder in (("00", "cat"), ("01", "dog/2020")):
         (photos / "pets" / folder).mkdir(parents=True)
         shutil.move(photos / f"{name}.jpg", photos / "pets" / folder / f"{name}.v2.JPG")
-    (photos / "pets/cat/00.v2.TXT").write_bytes("un café\r\n\r\nsecond\r\n".encode("cp1252"))
+    (photos / "pets/cat/00.v2.TXT").write_bytes("un café\r\n\r\nsecond\r\n".encode("utf-16"))
     assert described(photos / "pets") == [("00.v2.JPG", ("un café", "second"), "cat"), ("01.v2.JPG", (), "dog")]
 
 
@@ -33,7 +35,14 @@ def test_litter_and_link_loops_are_left_out(photos):
     for litter in ("._00.jpg", "@eaDir/00.jpg", "notes.doc"):
         shutil.copy(photos / "00.jpg", photos / litter)
     (photos / "loop").symlink_to(photos)
-    assert len(described(photos)) == 12
+    (photos / "again").symlink_to(photos)
+    assert len(described(photos)) == len(described(f"{photos}/**/*.jpg")) == 12
+
+
+def test_a_folder_that_the_shell_has_expanded(photos):
+    (photos / "00.txt").write_text("a caption")
+    (photos / "Thumbs.db").write_text("litter")
+    assert described(sorted(photos.iterdir())) == described(photos)
 
 
 def test_patterns_and_literal_names(photos, tmp_path):
@@ -60,31 +69,113 @@ ROWS = [("00.jpg", "un café, noir", "007"), ("01.jpg", "two", "NA"), ("00.jpg",
 EXPECTED = [("00.jpg", ("un café, noir", "again"), "007"), ("01.jpg", ("two",), "NA")]
 
 
-@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "cp1252"])
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "utf-16-le", "cp1252", "gb18030"])
 @pytest.mark.parametrize(
     ("above", "header", "separator"),
     [
         ("", "filepath,title,label", ","),
         ("Export, June\r\n\r\n", " Image ;CAPTION;Class", ";"),
+        ("Photo,,\r\nFile,export.xlsx,\r\n,,\r\n", "image, caption, label", ", "),
         ("", "File Name\ttext\tcategory\t", "\t"),
     ],
 )
-def test_tables_as_people_save_them(above, header, separator, encoding, photos):
+def test_tables_as_people_save_them(above, header, separator, encoding, photos, monkeypatch):
+    monkeypatch.setenv("MMRETRIEVAL_ENCODING", "" if encoding.startswith("utf") else encoding)
     body = "".join(separator.join([f"photos\\{name}", f'"{text}"', label]) + "\r\n\r\n" for name, text, label in ROWS)
     table = photos.parent / "table.CSV"
     table.write_bytes(f"{above}{header}\r\n{body}{separator * 2}\r\n".encode(encoding))
     assert described(table) == EXPECTED
 
 
-@given(st.text(st.characters(codec="utf-8", exclude_categories=["Cc", "Cf"])))
-@example("Vaë Gôfé-Suçsörö")
-@example("a.jpg,€5")
-def test_utf8_is_never_taken_for_another_encoding(text):
-    assert decode(text.encode()) == text
+@given(text=st.text(st.characters(codec="utf-8", exclude_categories=["Cc", "Cf"])), other=st.sampled_from(["", "gbk"]))
+@example(text="Vaë Gôfé-Suçsörö", other="gbk")
+@example(text="a.jpg,€5", other="windows-1252")
+def test_utf8_is_never_taken_for_another_encoding(text, other):
+    with mock.patch.dict(os.environ, MMRETRIEVAL_ENCODING=other):
+        assert decode(text.encode()) == text
 
 
-def test_chinese_labels_from_windows():
-    assert decode("红色的自行车\r\n苹果\r\n".encode("gb18030")) == "红色的自行车\r\n苹果\r\n"
+@pytest.mark.parametrize(
+    ("label", "encoding"),
+    [
+        ("café", "windows-1252"),
+        ("苹果", "gb18030"),
+        ("kuş", "windows-1254"),
+        ("кот", "koi8-r"),
+        ("りんご", "shift_jis"),
+    ],
+)
+def test_another_encoding_is_read_only_once_it_is_named(label, encoding, tmp_path, monkeypatch):
+    (tmp_path / "labels.txt").write_bytes(f"dog\r\n{label}".encode(encoding))
+    with pytest.raises(UserError, match=r"labels\.txt: line 2 is not UTF-8 text; .* MMRETRIEVAL_ENCODING"):
+        read_lines(tmp_path / "labels.txt")
+    monkeypatch.setenv("MMRETRIEVAL_ENCODING", encoding)
+    assert read_lines(tmp_path / "labels.txt") == ["dog", label]
+
+
+def test_mixed_encodings_are_refused_at_their_line():
+    with pytest.raises(ValueError, match="line 3 is not UTF-8"):
+        decode("café\ncrème\n".encode("utf-8-sig") + "Käse\n".encode("cp1252"))
+
+
+@pytest.mark.parametrize(
+    ("name", "text"),
+    [
+        ("l.txt", "007 \r\rNA\0\r\n\ufeffcafe\u0301,\xa0noir\nname"),
+        ("l.csv", '007\nNA\n"café, noir"\nname\n'),
+        ("l.CSV", "My labels;\r\n;\r\nClass Name;\r\n007;\r\nNA;\r\ncafé, noir;\r\nname;\r\n"),
+        ("l.json", '[\n "007",\n "NA",\n "caf\\u00e9, noir",\n "name"\n]'),
+    ],
+)
+def test_label_lists_as_people_save_them(name, text, tmp_path):
+    (tmp_path / name).write_bytes(text.encode())
+    assert read_lines(tmp_path / name) == ["007", "NA", "café, noir", "name"]
+
+
+@pytest.mark.parametrize(
+    ("name", "text", "cause"),
+    [("l.csv", "0;cat\n1;dog", "several columns"), ("l.json", '{"0": "cat"}', "list of strings"), ("l", " ", "empty")],
+)
+def test_ambiguous_label_lists_name_the_cause(name, text, cause, tmp_path):
+    (tmp_path / name).write_text(text)
+    with pytest.raises(UserError, match=cause):
+        read_lines(tmp_path / name)
+
+
+@pytest.mark.parametrize(
+    ("name", "text"),
+    [
+        ("t.csv", "Good\n\nQUERY ;Query Image;Good;bad;My Note\n007;; NA;1e3\n"),
+        ("t.jsonl", '{"Query": "007", "query-image": "", "GOOD": "NA", "bad": "1e3", "My Note": ""}'),
+    ],
+)
+def test_any_table_is_read_by_the_columns_that_its_caller_expects(name, text, tmp_path):
+    (tmp_path / name).write_text(text)
+    assert read_rows(tmp_path / name, ("query", "query_image", "good", "bad")) == [
+        {"query": "007", "query_image": "", "good": "NA", "bad": "1e3", "My Note": ""}
+    ]
+
+
+def test_a_row_is_not_taken_for_the_header(photos):
+    (photos / "t.csv").write_text("path,kind,shows\n00.jpg,photo,text\n01.jpg,image,title\n")
+    assert len(described(photos / "t.csv")) == 2
+
+
+def test_identities_arrive_as_written_even_after_packing(photos, tmp_path):
+    (photos / "t.csv").write_text("Image,Label,Person ID,class_name\n00.jpg,1,007,fruit\n01.jpg,2,NA,fruit\n")
+    pack(photos / "t.csv", tmp_path / "out")
+    for source in (photos / "t.csv", tmp_path / "out"):
+        first, second = sorted(read_samples(source, Skips()), key=lambda sample: sample.key)
+        assert (first.label, first.metadata) == ("1", {"Person ID": "007", "class_name": "fruit"})
+        assert [second.value(name) for name in ("person_id", "Person ID", "LABEL", "age")] == ["NA", "NA", "2", ""]
+
+
+@pytest.mark.parametrize(("on_disk", "in_table"), [("caf\xe9", "cafe\u0301"), ("cafe\u0301", "caf\xe9")])
+def test_accents_match_however_they_are_spelled(on_disk, in_table, photos):
+    (photos / "00.jpg").rename(photos / f"{on_disk}.jpg")
+    (photos / "t.csv").write_text(f"image,label\n{in_table}.jpg,{in_table}\n", "utf-8")
+    (sample,) = read_samples(photos / "t.csv", Skips())
+    assert (Path(sample.path).exists(), sample.label) == (True, "caf\xe9")
 
 
 def test_labels_that_pandas_made_floats(photos):
@@ -102,7 +193,7 @@ def test_json_lines_and_parquet(photos):
 
 def test_coco_captions_as_a_file_or_in_their_folder(photos):
     images = [{"id": 7, "file_name": "03.jpg"}]
-    annotations = [{"image_id": 7, "caption": text} for text in ("one\n", "two")]
+    annotations = [{"image_id": "7", "caption": text} for text in ("one\n", "two")]
     (photos.parent / "captions.json").write_text(json.dumps({"images": images, "annotations": annotations}))
     assert described(photos.parent / "captions.json") == [("03.jpg", ("one", "two"), None)]
     assert described(photos.parent)[2:4] == [("02.jpg", (), None), ("03.jpg", ("one", "two"), None)]
@@ -123,6 +214,13 @@ def test_ambiguous_tables_name_the_cause(text, cause, photos):
         described(photos / "table.csv")
 
 
+@pytest.mark.parametrize(("name", "fix"), [("t.XLSX", "save it as CSV"), ("t.csv.gz", "unpack"), ("t.zip", "unpack")])
+def test_files_that_must_be_converted_say_so(name, fix, tmp_path):
+    (tmp_path / name).write_bytes(b"PK\3\4")
+    with pytest.raises(UserError, match=fix):
+        described(tmp_path / name)
+
+
 def test_an_archive_among_photos_is_named_and_not_read(photos):
     tiny.write_colour_shard(photos / "backup.tar", 2)
     skips = Skips()
@@ -133,7 +231,7 @@ def test_an_archive_among_photos_is_named_and_not_read(photos):
 def test_a_folders_tables_add_to_its_caption_files(photos):
     (photos / "00.txt").write_text("from the file")
     (photos / "01.jpg").rename(photos / "cafe\u0301.jpg")
-    (photos / "lone.CR2").write_bytes(b"raw")
+    (photos / "lone.JXL").write_bytes(b"raw")
     (photos / "captions.csv").write_text("image,caption\n00.jpg,from the table\ncaf\xe9.jpg,x\ngone.jpg,y\n", "utf-8")
     (photos / "metadata.csv").write_text("file_name,licence\n00.jpg,CC0\n")
     skips = Skips()
@@ -143,7 +241,7 @@ def test_a_folders_tables_add_to_its_caption_files(photos):
         {"licence": "CC0"},
         ("x",),
     )
-    assert sorted(map(os.path.basename, skips.reasons)) == ["gone.jpg", "lone.CR2"]
+    assert sorted(map(os.path.basename, skips.reasons)) == ["gone.jpg", "lone.JXL"]
 
 
 def test_a_table_never_borrows_a_sibling_folders_pictures(photos):

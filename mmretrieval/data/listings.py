@@ -2,25 +2,25 @@
 
 import logging
 import os
+import unicodedata
 from collections.abc import Iterator
 from pathlib import Path
 
-from mmretrieval.data.sample import Location, Sample, Skips, as_captions, as_text, pool
-from mmretrieval.data.tables import PICTURE_COLUMNS, column_name, read_rows
+from mmretrieval.data.sample import LABEL_COLUMNS, Location, Sample, Skips, as_captions, as_text, pool
+from mmretrieval.data.tables import PICTURE_COLUMNS, read_rows
+from mmretrieval.data.text import tidy
 from mmretrieval.errors import UserError
 
 log = logging.getLogger(__name__)
 
 CAPTION_COLUMNS = ("caption", "captions", "text", "txt", "title", "description", "sentence", "comment")
-LABEL_COLUMNS = ("label", "class", "cls", "class_name", "category")
+_COLUMNS = ("image", "caption", "label", *PICTURE_COLUMNS, *CAPTION_COLUMNS, *LABEL_COLUMNS)
 _PROBES = 50
 
 
 def read_listing(table: Path, skips: Skips) -> Iterator[Sample]:
     """One sample for each picture in the table. Rows about the same picture pool their captions."""
-    rows = [
-        {column_name(heading): cell for heading, cell in row.items() if heading.strip()} for row in read_rows(table)
-    ]
+    rows = read_rows(table, _COLUMNS)
     if not rows:
         return
     headings = {heading for row in rows for heading in row}
@@ -36,12 +36,19 @@ def read_listing(table: Path, skips: Skips) -> Iterator[Sample]:
     samples: dict[str, Sample] = {}
     for number, (name, row) in enumerate(zip(names, rows, strict=True), 1):
         if name:
-            path = os.path.normpath(root / name)
-            captions, category = as_captions(row.pop(caption, None)), as_text(row.pop(label, None))
+            path = _locate(root, name)
+            captions, category = as_captions(row.pop(caption, None)), tidy(as_text(row.pop(label, None)))
             pool(samples, Sample(path, Location(path), captions, category or None, row))
         else:
             skips.add(f"{table}/row {number}", "it names no picture")
     yield from samples.values()
+
+
+def _locate(root: Path, name: str) -> str:
+    """A name's file. One that came from macOS may spell its accents apart from their letters, in table or on disk."""
+    spellings = [name] if name.isascii() else [name, *(unicodedata.normalize(form, name) for form in ("NFC", "NFD"))]
+    paths = [os.path.normpath(os.path.join(root, spelling)) for spelling in spellings]  # noqa: PTH118 - once a row
+    return paths[0] if len(paths) == 1 else next(filter(os.path.exists, paths), paths[0])
 
 
 def _picture_root(table: Path, names: list[str]) -> Path:
@@ -49,7 +56,7 @@ def _picture_root(table: Path, names: list[str]) -> Path:
     home, probes = table.parent, names[:: max(1, len(names) // _PROBES)]
 
     def hits(folder: Path) -> int:
-        return sum(os.path.isfile(folder / name) for name in probes)  # noqa: PTH113 - never raises
+        return sum(os.path.isfile(_locate(folder, name)) for name in probes)  # noqa: PTH113 - never raises
 
     if hits(home) == len(probes):
         return home

@@ -114,16 +114,15 @@ def _write_shards(records: Iterable[Record], folder: Path, prefix: str, shard_si
 
 def _picture_field(sample: Sample, resize: int | None) -> dict[str, bytes]:
     """The file itself where any reader would show it rightly, and otherwise a JPEG of what a person sees."""
-    picture = read_picture(sample, at_least=2 * (resize or 0) or None)
     data = read_bytes(sample)
-    kind, size = plain_format(data) or ("", picture.size)
-    if resize and min(size) > resize:
-        scale = resize / min(picture.size)
-        picture = picture.resize(
-            (round(picture.width * scale), round(picture.height * scale)), Image.Resampling.BICUBIC
-        )
-    elif kind in _SUFFIXES:
+    kind, size = plain_format(data) or ("", (0, 0))
+    if kind in _SUFFIXES and (not resize or min(size) <= resize):
+        read_picture(sample, at_least=1)  # The quickest way to learn that it is whole.
         return {_SUFFIXES[kind]: data}
+    picture = read_picture(sample, at_least=resize and 2 * resize)
+    if resize and (scale := resize / min(picture.size)) < 1:
+        size = (round(picture.width * scale), round(picture.height * scale))
+        picture = picture.resize(size, Image.Resampling.BICUBIC)
     encoded = io.BytesIO()
     kind = "JPEG" if max(picture.size) <= _JPEG_MAX_SIDE else "PNG"
     picture.save(encoded, kind, quality=JPEG_QUALITY)

@@ -2,13 +2,18 @@
 
 import logging
 import math
+import re
 from dataclasses import dataclass, field, replace
+from functools import lru_cache
 from pathlib import PurePath
 from typing import Any, NamedTuple
 
+from mmretrieval.data.text import tidy
 from mmretrieval.errors import UnreadableError, UserError
 
 log = logging.getLogger(__name__)
+
+LABEL_COLUMNS = ("label", "class", "cls", "class_name", "category")
 
 
 class Location(NamedTuple):
@@ -34,6 +39,14 @@ class Sample:
     def key(self) -> str:
         return PurePath(self.path).stem
 
+    def value(self, name: str) -> str:
+        """A metadata field as text, or "" if there is none. Its name may be in any letter case, or be the label's."""
+        wanted = column_name(name)
+        for key in (name, *self.metadata):
+            if key in self.metadata and column_name(key) == wanted:
+                return tidy(as_text(self.metadata[key]))
+        return (self.label or "") if wanted in LABEL_COLUMNS else ""
+
     def merged(self, other: "Sample") -> "Sample":
         """What two rows or sources say about one picture. Captions are pooled, and otherwise the first one wins."""
         captions = (*self.captions, *(caption for caption in other.captions if caption not in self.captions))
@@ -47,6 +60,12 @@ def pool(samples: dict[str, Sample], sample: Sample) -> None:
     samples[sample.path] = samples[sample.path].merged(sample) if sample.path in samples else sample
 
 
+@lru_cache(maxsize=1024)
+def column_name(heading: str) -> str:
+    """`File Name` and `file-name` both mean `file_name`."""
+    return re.sub(r"[ -]+", "_", tidy(heading).lower())
+
+
 def as_text(value: Any) -> str:
     """A JSON value or a table's cell as text, which is empty if there is none."""
     if isinstance(value, float):  # pandas stores whole numbers as floats once one is missing, and that one as NaN.
@@ -57,7 +76,7 @@ def as_text(value: Any) -> str:
 def as_captions(value: Any) -> tuple[str, ...]:
     """The captions in a field that holds one, or a list of them."""
     captions = value if isinstance(value, list) else [value]
-    return tuple(filter(None, (" ".join(as_text(caption).split()) for caption in captions)))
+    return tuple(filter(None, (tidy(as_text(caption)) for caption in captions)))
 
 
 class Skips:

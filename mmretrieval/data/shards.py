@@ -9,11 +9,11 @@ from typing import Any, BinaryIO
 from mmretrieval.data.formats import is_litter, is_picture
 from mmretrieval.data.sample import Location, Sample, Skips, as_captions, as_text
 from mmretrieval.data.storage import DamagedShardError, open_shard
-from mmretrieval.data.text import decode, lines
+from mmretrieval.data.text import decode, lines, tidy
 from mmretrieval.errors import reason
 
 MAX_FIELD_BYTES = 16 << 20
-CLASS_NAME = "class_name"
+CLASS_NAME = "cls_name"
 """The `json` field that names the number in `cls`."""
 
 _FIELDS = ("txt", "cls", "json")
@@ -98,6 +98,6 @@ def _read_field(file: BinaryIO, member: tarfile.TarInfo) -> str:
 def _sample(path: str, location: Location, texts: dict[str, str]) -> Sample:
     parsed: Any = json.loads(texts.get("json") or "{}")
     metadata = parsed if isinstance(parsed, dict) else {"json": parsed}
-    label = as_text(metadata.pop(CLASS_NAME, None)) or texts.get("cls", "").strip()
+    label = tidy(as_text(metadata.pop(CLASS_NAME, None)) or texts.get("cls", ""))
     captions = lines(texts["txt"]) if "txt" in texts else as_captions(metadata.get("caption"))
     return Sample(path, location, captions, label or None, metadata)

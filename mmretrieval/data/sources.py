@@ -1,7 +1,7 @@
 """The one reader of a SOURCE, for every command."""
 
-import glob
 import os
+import re
 from collections.abc import Iterator, Sequence
 from itertools import islice
 from pathlib import Path
@@ -9,7 +9,15 @@ from pathlib import Path
 from braceexpand import braceexpand
 
 from mmretrieval.data.folders import picture_sample, read_folder
-from mmretrieval.data.formats import is_litter, is_picture, is_shard, is_table
+from mmretrieval.data.formats import (
+    ARCHIVE_SUFFIXES,
+    SPREADSHEET_SUFFIXES,
+    is_litter,
+    is_picture,
+    is_shard,
+    is_system_litter,
+    is_table,
+)
 from mmretrieval.data.listings import read_listing
 from mmretrieval.data.remote import glob_remote, is_remote
 from mmretrieval.data.sample import Sample, Skips, pool
@@ -21,6 +29,7 @@ from mmretrieval.progress import progress
 Source = StrPath | Sequence[StrPath]
 
 MAX_BRACE_NAMES = 1_000_000
+_SIDECARS = ("txt", "json", "cls", "xmp", "aae")
 
 
 class EmptySourceError(UserError):
@@ -53,7 +62,15 @@ def source_parts(source: Source, *, urls: bool = False) -> list[str]:
         raise UserError("A source is blank; give a picture, a folder, a table or shards.")
     if remote := next((part for part in parts if (is_remote(part) and not urls) or part.startswith("pipe:")), None):
         raise UserError(f"{remote} is not a local path; download it first.")
-    return [part if is_remote(part) else str(absolute(part)) for part in parts]
+    parts = [part if is_remote(part) else str(absolute(part)) for part in parts]
+    # A shell expands `photos/*` to the caption files and the litter there too.
+    stems = {part.rpartition(".")[0] for part in parts if is_picture(part)}
+    return [part for part in parts if not (stems and _is_beside_pictures(part, stems))]
+
+
+def _is_beside_pictures(part: str, stems: set[str]) -> bool:
+    stem, _, suffix = part.rpartition(".")
+    return (suffix.lower() in _SIDECARS and stem in stems) or is_system_litter(part.rpartition(os.sep)[2])
 
 
 def expand(part: str) -> list[Path]:
@@ -64,14 +81,22 @@ def expand(part: str) -> list[Path]:
     base = next(parent for parent in Path(part).parents if os.path.lexists(parent))
     paths = []
     for pattern in _expand_braces(os.path.relpath(part, base)):
-        matches = sorted(glob.glob(pattern, root_dir=base, recursive=True))  # noqa: PTH207 - leaves out hidden files
+        matches = _glob(base, pattern)
         if not matches:
             kind = EmptySourceError if str(base / pattern) == part else UserError
             raise kind(f"{base / pattern} does not exist; check the path.")
-        paths += [base / match for match in matches]
+        paths += matches
     # `photos/*` means the pictures and folders there, and not their caption files too.
     media = [path for path in paths if is_picture(path.name) or is_shard(path.name) or path.is_dir()]
     return media or paths
+
+
+def _glob(base: Path, pattern: str) -> list[Path]:
+    """Litter is left out unless it is spelled out. Unlike the module glob, pathlib follows no link loop with `**`."""
+    spelled = Path(pattern).parts
+    found = base.glob(re.sub(r"\*{2,}(?=[^*/\\])|(?<=[^*/\\])\*{2,}", "*", pattern))  # It refuses `**` within a name.
+    depth = len(base.parts)
+    return sorted(path for path in found if all(name in spelled or not is_litter(name) for name in path.parts[depth:]))
 
 
 def shard_names(part: str) -> list[str] | None:
@@ -103,10 +128,10 @@ def _read_path(path: Path, skips: Skips) -> Iterator[Sample]:
         yield from read_folder(path, skips)
     elif is_shard(path.name):
         yield from read_shard(str(path), skips)
-    elif is_table(path.name):
+    elif is_table(path.name) or path.suffix.lower() in SPREADSHEET_SUFFIXES:
         yield from read_listing(path, skips)
-    elif path.suffix.lower() in (".xlsx", ".xls", ".ods"):
-        raise UserError(f"{path} is a spreadsheet; save it as CSV.")
+    elif path.suffix.lower() in ARCHIVE_SUFFIXES:
+        raise UserError(f"{path} is compressed, and of such files only .tar.gz shards are read; unpack it first.")
     else:
         captions = filter(os.path.isfile, (str(path.with_suffix(suffix)) for suffix in (".txt", ".TXT")))
         yield picture_sample(str(path), next(captions, None), skips)

@@ -5,13 +5,16 @@ import io
 import json
 import re
 from collections import Counter, defaultdict
-from functools import lru_cache
+from collections.abc import Sequence
 from itertools import islice
 from pathlib import Path
 from typing import Any
 
-from mmretrieval.data.text import lines, read_text
+from mmretrieval.data.formats import SPREADSHEET_SUFFIXES, is_picture
+from mmretrieval.data.sample import as_text, column_name
+from mmretrieval.data.text import read_text
 from mmretrieval.errors import UserError, reason
+from mmretrieval.files import StrPath, absolute
 
 Row = dict[str, Any]
 
@@ -22,41 +25,57 @@ PICTURE_COLUMNS = (
 _HEADER_SEARCH_ROWS = 50
 
 
-@lru_cache(maxsize=1024)
-def column_name(heading: str) -> str:
-    """`File Name` and `file-name` both mean `file_name`."""
-    return re.sub(r"[\s-]+", "_", heading.strip().lower())
+def read_rows(table: StrPath, columns: Sequence[str] = PICTURE_COLUMNS) -> list[Row]:
+    """The rows of a table that has some of `columns`, which are in lower case with underscores.
 
-
-def read_rows(table: Path) -> list[Row]:
-    """The table's rows, by the headings that it uses."""
+    Those are the rows' keys however the table spells them, and other headings stay as written. The cells of a CSV are
+    text. Those of JSON and Parquet keep their types, and `as_text` makes text of them.
+    """
+    table = absolute(table)
     try:
-        match table.suffix.lower():
-            case ".parquet":
-                import pyarrow.parquet
-
-                rows = pyarrow.parquet.ParquetFile(table).read().to_pylist()
-            case ".json":
-                rows = _json_rows(json.loads(read_text(table)))
-            case ".jsonl" | ".ndjson":
-                rows = [_json_line(line) for line in lines(read_text(table))]
-            case _:
-                rows = _delimited_rows(read_text(table))
+        rows = _parse(table, columns)
         if not all(isinstance(row, dict) for row in rows):
             raise ValueError("each row must be an object with named fields")
     except (OSError, ValueError, RecursionError, csv.Error) as error:
         raise UserError(f"Cannot read the table {table}: {reason(error)}.") from error
-    return rows
+    headings = {heading for row in rows for heading in row}
+    keys = {heading: name if (name := column_name(heading)) in columns else heading.strip() for heading in headings}
+    return [{keys[heading]: cell for heading, cell in row.items() if keys[heading]} for row in rows]
 
 
-def _delimited_rows(text: str) -> list[Row]:
-    """The header is the first line that names a picture column. It shows the separator, and ends any title."""
-    for start, line in enumerate(islice(io.StringIO(text, newline=""), _HEADER_SEARCH_ROWS)):
-        headers = {separator: next(csv.reader([line], delimiter=separator), []) for separator in ",;\t|"}
-        for separator, header in sorted(headers.items(), key=lambda item: -len(item[1])):
-            if any(column_name(heading) in PICTURE_COLUMNS for heading in header):
-                return _rows_below(text, start + 1, header, separator)
-    raise ValueError("no header names the column of pictures; call that column filepath, image or file_name")
+def _parse(table: Path, columns: Sequence[str]) -> list[Any]:
+    match table.suffix.lower():
+        case ".parquet":
+            import pyarrow.parquet
+
+            with table.open("rb") as file:  # pyarrow cannot open a name that is not UTF-8.
+                return pyarrow.parquet.ParquetFile(file).read().to_pylist()
+        case ".json":
+            return _json_rows(_json(read_text(table)))
+        case ".jsonl" | ".ndjson":
+            numbered = enumerate(io.StringIO(read_text(table), newline=None), 1)
+            return [_json(line.strip(), number) for number, line in numbered if line.strip()]
+        case suffix if suffix in SPREADSHEET_SUFFIXES:
+            raise ValueError("it is a spreadsheet; save it as CSV UTF-8")
+        case _:
+            text = read_text(table).replace("\ufeff", "")  # Joined files keep their byte-order marks.
+            return _rows_below(text, *_find_header(text, columns))
+
+
+def _find_header(text: str, columns: Sequence[str]) -> tuple[int, list[str], str]:
+    """The header's line number, cells and separator. It names more of the columns than a title such as `Photo` does."""
+    best, header = (0, 0), None
+    for number, line in enumerate(islice(io.StringIO(text, newline=""), _HEADER_SEARCH_ROWS), 1):
+        if header and any(map(is_picture, re.split(r'[\s",;|]', line))):
+            break  # The rows have begun, and their labels may be words such as `photo` and `text`.
+        for separator in ",;\t|":
+            cells = next(csv.reader([line], delimiter=separator, skipinitialspace=True), [])
+            fit = (len(set(map(column_name, cells)).intersection(columns)), len(cells))
+            if fit[0] > best[0] or (header and header[0] == number and fit > best):
+                best, header = fit, (number, cells, separator)
+    if header is None:
+        raise ValueError(f"no header names its columns; add one, with names such as {', '.join(columns[:4])}")
+    return header
 
 
 def _rows_below(text: str, skip: int, header: list[str], separator: str) -> list[Row]:
@@ -69,8 +88,8 @@ def _rows_below(text: str, skip: int, header: list[str], separator: str) -> list
         numbered = ((skip + reader.line_num, cells) for cells in reader)
         return {number: cells for number, cells in numbered if any(map(str.strip, cells)) and cells != header}
 
-    # Many TSV writers never quote, so a quote there may be just a character. Then each line is a whole row.
-    plain = parse(csv.QUOTE_NONE) if separator == "\t" else {}
+    # Many who write tabs or bars never quote, so a quote there may be just a character. Then each line is a whole row.
+    plain = parse(csv.QUOTE_NONE) if separator in "\t|" else {}
     may_be_plain = plain and all(len(cells) >= len(header) for cells in plain.values())
     try:
         rows = parse(csv.QUOTE_MINIMAL)
@@ -84,14 +103,17 @@ def _rows_below(text: str, skip: int, header: list[str], separator: str) -> list
             raise ValueError(f"line {number} has more cells than the header; quote any cell that holds {separator!r}")
     if repeated := [name for name, times in Counter(map(column_name, header)).items() if name and times > 1]:
         raise ValueError(f"it has two columns called {repeated[0]}; rename one, or give each caption its own row")
-    return [dict(zip(header, cells, strict=False)) for cells in rows.values()]
+    blank = [""] * len(header)
+    return [dict(zip(header, map(str.strip, cells + blank), strict=False)) for cells in rows.values()]
 
 
-def _json_line(line: str) -> Any:
+def _json(text: str, first_line: int = 1) -> Any:
     try:
-        return json.loads(line)
+        return json.loads(text)
     except json.JSONDecodeError as error:
-        raise ValueError(f"the line {line[:40]!r} is not JSON ({error.msg})") from error
+        line = first_line + error.lineno - 1
+        forms = "a .json file holds one list or COCO object, and a .jsonl file one object a line"
+        raise ValueError(f"line {line} is not JSON ({error.msg}); {forms}") from error
 
 
 def _json_rows(document: Any) -> list[Row]:
@@ -100,7 +122,7 @@ def _json_rows(document: Any) -> list[Row]:
     try:
         captions = defaultdict(list)
         for annotation in document["annotations"]:
-            captions[annotation["image_id"]].append(annotation["caption"])
-        return [{**image, "caption": captions[image["id"]]} for image in document["images"]]
+            captions[as_text(annotation["image_id"])].append(annotation["caption"])
+        return [{**image, "caption": captions[as_text(image["id"])]} for image in document["images"]]
     except (KeyError, TypeError) as error:
         raise ValueError("it is neither a list of rows nor COCO captions (images, and annotations)") from error

@@ -1,38 +1,96 @@
 """Text files as people save them."""
 
+import csv
+import io
+import json
+import os
 import re
+import unicodedata
+from pathlib import PurePath
 
 from mmretrieval.errors import UserError, reason
 from mmretrieval.files import StrPath, absolute
 
-ENCODINGS = ["ascii", "utf-8", "utf-8-sig", "utf-16", "utf-16-le", "cp1252", "gb18030"]
+ENCODING_VARIABLE = "MMRETRIEVAL_ENCODING"
+
+_UNICODE = ("ascii", "utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be")
+# A heading on the first row, or below a title and a blank row. Further down, `name` may be a label.
+_LIST_HEADER = re.compile(r"\A(.+\n\n+)?(labels?|class|classes|class[ _]?names?|names?|category|templates?)\n", re.I)
 
 
 def decode(data: bytes) -> str:
+    """Reads Unicode, or the one other encoding that the user has named. Raises `ValueError` with cause and fix.
+
+    No other is guessed: the same bytes are `kuş` in Turkey and `kuþ` in Iceland, and labels are too short to tell.
+    """
+    other = os.environ.get(ENCODING_VARIABLE)
+    try:
+        return data.decode(_unicode_or(other, data) if other else json.detect_encoding(data))
+    except UnicodeDecodeError as error:
+        line = error.object[: error.start].count(b"\n") + 1
+        raise ValueError(
+            f"line {line} is not {error.encoding.upper()} text; save the file as UTF-8, "
+            f"or set {ENCODING_VARIABLE} to its encoding, such as windows-1252 or gb18030"
+        ) from error
+
+
+def _unicode_or(other: str, data: bytes) -> str:
     import chardet
 
-    return data.decode(
-        chardet.detect(data, include_encodings=ENCODINGS, max_bytes=len(data) + 1)["encoding"] or "utf-8"
-    )
+    try:
+        found = chardet.detect(data, include_encodings=[*_UNICODE, other], no_match_encoding=other, max_bytes=1 << 40)
+    except ValueError as error:
+        raise UserError(f"{ENCODING_VARIABLE} is {other!r}, which is no encoding; use one such as gb18030.") from error
+    return found["encoding"] or other
+
+
+def tidy(text: str) -> str:
+    """A caption or label on one line, spelled so that those which look the same are equal.
+
+    macOS keeps accents apart from their letters, exports pad with NULs, and joined files keep their byte-order marks.
+    """
+    return " ".join(unicodedata.normalize("NFC", text).replace("\0", "").replace("\ufeff", "").split())
 
 
 def lines(text: str) -> tuple[str, ...]:
-    """The lines that hold something, without the space around them."""
-    return tuple(filter(None, map(str.strip, re.split(r"[\r\n]", text))))
+    """The lines that hold something, tidied."""
+    return tuple(filter(None, map(tidy, re.split(r"[\r\n]", text))))
 
 
 def read_text(path: StrPath) -> str:
     try:
         return decode(absolute(path).read_bytes())
-    except UnicodeError as error:
-        raise UserError(f"{path} is not text in a known encoding; save it as UTF-8.") from error
+    except ValueError as error:
+        raise UserError(f"Cannot read {path}: {reason(error)}.") from error
     except OSError as error:
         raise UserError(f"Cannot read {path} ({reason(error)}); give the path of a text file.") from error
 
 
 def read_lines(path: StrPath) -> list[str]:
-    """A list of labels or templates, one a line."""
-    found = lines(read_text(path))
-    if not found:
+    """A list of labels or templates: one a line, a spreadsheet's one column, or a JSON list."""
+    parse = {".csv": _column, ".tsv": _column, ".json": _json_list}.get(PurePath(path).suffix.lower(), lines)
+    try:
+        entries = list(filter(None, map(tidy, parse(read_text(path)))))
+    except (ValueError, csv.Error) as error:
+        raise UserError(f"Cannot read the list {path} ({reason(error)}); write one entry on each line.") from error
+    if not entries:
         raise UserError(f"{path} is empty; write one entry on each line.")
-    return list(found)
+    return entries
+
+
+def _column(text: str) -> tuple[str, ...]:
+    """The cells of a table with one column, below its heading if it has one."""
+    readings = (list(csv.reader(io.StringIO(text, newline=""), delimiter=separator)) for separator in ",;\t")
+    table = max(readings, key=lambda rows: sum(map(len, rows)))
+    rows = [list(filter(None, map(tidy, row))) for row in table]
+    if wide := next((cells for cells in rows if len(cells) > 1), None):
+        raise ValueError(f"it has several columns, as in {' | '.join(wide)}")
+    column = "\n".join("".join(cells) for cells in rows).strip()
+    return lines(_LIST_HEADER.sub("", column))
+
+
+def _json_list(text: str) -> tuple[str, ...]:
+    entries = json.loads(text)
+    if not isinstance(entries, list) or not all(isinstance(entry, str) for entry in entries):
+        raise ValueError("it is not a JSON list of strings")
+    return tuple(entries)
