@@ -1,8 +1,11 @@
 import gzip
+import http.server
 import json
 import os
 import pickle
 import tarfile
+import threading
+from functools import partial
 
 import pytest
 import tiny
@@ -13,6 +16,8 @@ from PIL import Image
 
 from mmretrieval import Skips, UserError, pack
 from mmretrieval.data.pictures import read_picture
+from mmretrieval.data.remote import remote_stamp
+from mmretrieval.data.shards import read_shard
 from mmretrieval.data.sources import read_samples
 from mmretrieval.data.storage import read_bytes
 
@@ -141,6 +146,29 @@ def test_pack_keeps_long_foreign_names_and_leaves_out_cut_files(tmp_path):
     members = {"猫" * 70 + ".jpg": JPEG, "cut.jpg": JPEG[:-100], "cut.png": tiny.encoded(tiny.picture(0), "PNG")[:-100]}
     assert len(pack(tiny.write_tar(tmp_path / "in.tar", members), tmp_path / "out").skipped) == 2
     assert [sample.key for sample in read_samples(tmp_path / "out", Skips())] == ["猫" * 70]
+
+
+def test_a_shard_behind_a_signed_redirect_is_fetched_once(tmp_path, monkeypatch):
+    monkeypatch.setenv("no_proxy", "127.0.0.1")
+    tiny.write_colour_shard(tmp_path / "s.tar", 2)
+    fetches = []
+
+    class Hub(http.server.SimpleHTTPRequestHandler):
+        def send_head(self):
+            if "?" in self.path:
+                fetches.append(self.command)
+                return super().send_head()
+            self.send_response(302)
+            self.send_header("Location", f"{self.path}?signature={os.urandom(4).hex()}")
+            return self.end_headers()
+
+    with http.server.HTTPServer(("127.0.0.1", 0), partial(Hub, directory=tmp_path)) as server:
+        threading.Thread(target=server.serve_forever, args=(0.01,), daemon=True).start()
+        for _ in range(2):
+            remote_stamp.cache_clear()  # As in a new process.
+            assert len(list(read_shard(f"http://127.0.0.1:{server.server_port}/s.tar", Skips()))) == 2
+        server.shutdown()
+    assert fetches.count("GET") == 1
 
 
 def test_pack_overwrites_nothing(photos):

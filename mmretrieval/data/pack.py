@@ -16,13 +16,14 @@ from typing import Any
 from PIL import Image
 
 from mmretrieval.data.folders import SIZES_FILE
-from mmretrieval.data.parallel import batched, map_readable
+from mmretrieval.data.parallel import batched
 from mmretrieval.data.pictures import plain_format, read_picture
 from mmretrieval.data.sample import Sample, Skips
 from mmretrieval.data.shards import CLASS_NAME
 from mmretrieval.data.sources import Source, read_samples
 from mmretrieval.data.split import hold_out
 from mmretrieval.data.storage import read_bytes
+from mmretrieval.data.workers import map_readable_in_workers
 from mmretrieval.errors import UserError
 from mmretrieval.files import StrPath, output_folder
 from mmretrieval.progress import progress
@@ -72,7 +73,7 @@ def pack(
         keys = dict(zip((sample.path for sample in samples), _unique_keys(samples), strict=True))
 
         def records(part: list[Sample]) -> Iterator[Record]:
-            for sample, picture in map_readable(partial(_picture_field, resize=resize), part, skips):
+            for sample, picture in map_readable_in_workers(partial(_picture_field, resize=resize), part, skips):
                 yield {"__key__": keys[sample.path], **picture, **_text_fields(sample, classes)}
                 bar.update()
 

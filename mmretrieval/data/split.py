@@ -2,17 +2,17 @@
 
 import random
 
-from mmretrieval.data.parallel import map_readable
 from mmretrieval.data.pictures import read_picture
 from mmretrieval.data.sample import Sample, Skips
 from mmretrieval.data.storage import digest_of
+from mmretrieval.data.workers import map_readable_in_workers
 from mmretrieval.errors import UserError
 from mmretrieval.progress import progress
 
 
 def hold_out(samples: list[Sample], fraction: float, seed: int, skips: Skips) -> tuple[list[Sample], list[Sample]]:
     """Splits into (training, validation), in the samples' order. Copies of one picture stay on the same side."""
-    digests = list(map_readable(_pixel_digest, progress("Splitting", samples, unit="pictures"), skips))
+    digests = list(map_readable_in_workers(_pixel_digest, progress("Splitting", samples, unit="pictures"), skips))
     distinct = sorted({digest for _, digest in digests})
     if len(distinct) < 2:
         raise UserError("Holding out a validation part needs at least two different pictures; add more.")
