@@ -31,6 +31,7 @@ from mmretrieval.data.storage import read_bytes
 from mmretrieval.encode.cpu.calibration import CHECK_TEXTS
 
 BATCH_SIZE = 256
+DISTINCT_SHARDS = 2
 
 
 def save_random_model(folder: Path) -> Path:
@@ -52,6 +53,20 @@ def save_random_siglip(folder: Path) -> Path:
     transformers.GemmaTokenizer(vocab=vocabulary, merges=[], add_eos_token=True).save_pretrained(folder)
     transformers.SiglipImageProcessor().save_pretrained(folder)
     return folder
+
+
+def make_shards(work: Path, pictures: int) -> Path:
+    """Two shards a core, which is an even share for the peer's workers. Most are links to the first few."""
+    count = 2 * core_count()
+    size = max(1, pictures // count)
+    photos = make_photos(example_pictures(), work / "photos", DISTINCT_SHARDS * size, WEB_SIZE)
+    for photo in photos.glob("*.jpg"):
+        photo.with_suffix(".txt").write_text(f"A photo with the number {photo.stem}.")
+    shards = work / "shards"
+    pack(photos, shards, shard_size=size)
+    for number in range(DISTINCT_SHARDS, count):
+        (shards / f"train-{number:06d}.tar").hardlink_to(shards / f"train-{number % DISTINCT_SHARDS:06d}.tar")
+    return shards
 
 
 def check(what: str, found: np.ndarray, expected: np.ndarray, *, mean: float, worst: float) -> bool:
@@ -127,14 +142,12 @@ def try_decoding_on_the_card(samples: list[Sample], device: str) -> None:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--device", default="cuda")
-    parser.add_argument("--pictures", type=int, default=20_000)
+    parser.add_argument("--pictures", type=int, default=32_768)
     arguments = parser.parse_args()
     with TemporaryDirectory() as name:
         work, device = Path(name), arguments.device
         os.environ["MMRETRIEVAL_CACHE"] = str(work / "cache")
-        folder, shards = save_random_model(work / "model"), work / "shards"
-        photos = make_photos(example_pictures(), work / "photos", arguments.pictures, WEB_SIZE)
-        pack(photos, shards, shard_size=max(1, arguments.pictures // (4 * core_count())))
+        folder, shards = save_random_model(work / "model"), make_shards(work, arguments.pictures)
         samples = read_samples(shards, Skips())
         passed = check_vectors(folder, samples[:32], device)
         passed &= check_vectors(save_random_siglip(work / "siglip"), samples[:4], device)

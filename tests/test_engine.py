@@ -11,8 +11,9 @@ import safetensors.torch
 import sentencepiece
 import tiny
 import transformers
-from hypothesis import given
+from hypothesis import given, settings
 from hypothesis import strategies as st
+from PIL import Image
 
 from mmretrieval import UserError, load_model
 from mmretrieval.cache import cached
@@ -20,7 +21,10 @@ from mmretrieval.data.parallel import map_ahead
 from mmretrieval.encode.cpu import build, calibration, int8
 from mmretrieval.encode.cpu.tokenizer import Tokenizer
 from mmretrieval.encode.cpu.tokenizer_export import export_tokenizer
+from mmretrieval.encode.resize import fit_quickly
 from mmretrieval.models.names import find_checkpoint
+from mmretrieval.models.preprocess import fit_picture
+from mmretrieval.models.spec import Preprocess
 
 PICTURES = [tiny.picture(seed) for seed in range(20)]
 TEXTS = [f"{'a very ' * length}{colour} Picture" for length, colour in enumerate(tiny.COLOURS)]
@@ -232,3 +236,18 @@ def test_workers_run_only_a_little_ahead():
     results = map_ahead(str, (taken.append(number) or number for number in range(100)), workers=3)
     assert (next(results), len(taken)) == ("0", 6)
     assert list(results) == list(map(str, range(1, 100)))
+
+
+@given(
+    st.tuples(st.integers(1, 300), st.integers(1, 300)),
+    st.sampled_from([(32, 32, 32), (32, 32, 40), (24, 40, None)]),
+    st.sampled_from(["crop", "crop", "squash", "pad"]),
+    st.sampled_from([Image.Resampling.BILINEAR, Image.Resampling.BICUBIC, Image.Resampling.LANCZOS]),
+)
+@settings(max_examples=300)
+def test_quick_resizing_differs_from_pillows_only_by_rounding(size, frame, fit, resample):
+    noise = Image.fromarray(np.random.default_rng(size).integers(50, 206, (*size, 3), dtype=np.uint8))
+    preprocess = Preprocess(*frame[:2], fit, resample, [], [], short_side=frame[2])
+    difference = fit_quickly(noise, preprocess).astype(int) - fit_picture(noise, preprocess)
+    assert np.abs(difference).max() <= 2
+    assert abs(difference.mean()) < 0.1

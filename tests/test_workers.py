@@ -4,6 +4,7 @@ import select
 import signal
 import subprocess
 import sys
+import tarfile
 import time
 from concurrent.futures import ThreadPoolExecutor
 from itertools import count, islice
@@ -15,7 +16,9 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from mmretrieval import Skips, UserError
+from mmretrieval import Skips, UserError, pack
+from mmretrieval.data.shard_lists import read_shards
+from mmretrieval.data.shards import read_shard
 from mmretrieval.data.sources import read_samples
 from mmretrieval.data.workers import map_in_workers, stop_workers
 from mmretrieval.encode import pixels
@@ -132,3 +135,16 @@ def test_a_stuck_worker_dies_with_a_killed_parent(tmp_path):
             time.sleep(0.01)
         parent.kill()
     assert select.select([worker], [], [], 60)[0]
+
+
+def test_shards_listed_in_workers_are_those_listed_here(photos, tmp_path):
+    pack(photos, tmp_path / "shards", shard_size=2)
+    shards = sorted(map(str, (tmp_path / "shards").glob("*.tar")))
+    with tarfile.open(shards[2], "a") as shard:
+        shard.addfile(tarfile.TarInfo("lonely.txt"))
+    skips, expected = Skips(), Skips()
+    assert list(read_shards(shards, skips)) == [sample for shard in shards for sample in read_shard(shard, expected)]
+    assert skips.reasons == expected.reasons != {}
+    os.truncate(shards[4], 700)
+    with pytest.raises(UserError, match=r"000004\.tar is cut off"):
+        list(read_shards(shards, skips))

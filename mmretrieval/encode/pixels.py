@@ -11,6 +11,7 @@ from mmretrieval.data.parallel import attempt, core_count, map_ahead
 from mmretrieval.data.pictures import PictureLike, read_picture
 from mmretrieval.data.sample import Sample
 from mmretrieval.data.workers import map_in_workers
+from mmretrieval.encode.resize import fit_quickly
 from mmretrieval.encode.towers import ImageTower
 from mmretrieval.errors import UnreadableError
 from mmretrieval.models.preprocess import fit_picture
@@ -37,7 +38,9 @@ def load_pixels(
 
 
 def _load(preprocess: Preprocess, at_least: int | None, picture: PictureLike) -> np.ndarray:
-    return fit_picture(read_picture(picture, at_least=at_least), preprocess)
+    """A tower that wants pictures decoded whole is the exact one, which also wants its library's own resizing."""
+    fit = fit_quickly if at_least else fit_picture
+    return fit(read_picture(picture, at_least=at_least), preprocess)
 
 
 def _name(picture: PictureLike) -> str:

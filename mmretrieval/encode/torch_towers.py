@@ -7,6 +7,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from mmretrieval.cache import GIB
 from mmretrieval.models.devices import half_precision
 from mmretrieval.models.dual_encoder import DualEncoder
 
@@ -34,8 +35,8 @@ class _TorchTower:
 class TorchImageTower(_TorchTower):
     def __init__(self, encoder: DualEncoder, *, exact: bool) -> None:
         super().__init__(encoder, exact=exact)
-        self.batch_size = 16 if encoder.device.type == "cpu" else 128
-        self.workers = 1
+        self.batch_size = _pictures_at_once(encoder.device)
+        self.workers = 1 if encoder.device.type == "cpu" else 2  # One gathers its batch while the other's runs.
         self.decode_at_least = None if exact else encoder.preprocess.decode_at_least
 
     def __call__(self, pixels: Sequence[np.ndarray]) -> np.ndarray:
@@ -55,3 +56,10 @@ class TorchTextTower(_TorchTower):
 
     def __call__(self, tokens: np.ndarray) -> np.ndarray:
         return self._run(self._encoder.encode_tokens, torch.from_numpy(tokens))
+
+
+def _pictures_at_once(device: torch.device) -> int:
+    """A large card finishes a small batch sooner than Python can hand it the operations."""
+    if device.type == "cuda" and torch.cuda.get_device_properties(device).total_memory >= 20 * GIB:
+        return 256
+    return 16 if device.type == "cpu" else 128
