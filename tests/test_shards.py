@@ -50,9 +50,10 @@ def test_fields_find_their_picture(mode, tmp_path):
 
 
 def test_keys_may_repeat_across_shards(tmp_path):
-    for name in ("0.tar", "1.tar"):
-        tiny.write_colour_shard(tmp_path / name, 3)
-    assert len(read_samples(tmp_path, Skips())) == 6
+    for name in range(5):
+        tiny.write_colour_shard(tmp_path / f"{name}.tar", 3)
+    assert len(read_samples(tmp_path, Skips())) == 15
+    assert read_samples(f"{tmp_path}/{{0..4}}.tar", Skips()) == read_samples(tmp_path, Skips())
 
 
 class Trap:

@@ -45,6 +45,12 @@ def test_a_folder_that_the_shell_has_expanded(photos):
     assert described(sorted(photos.iterdir())) == described(photos)
 
 
+def test_a_pattern_takes_the_jpeg_of_a_raw_pair(photos):
+    for name in ("00.NEF", "alone.NEF"):
+        (photos / name).write_bytes(b"raw")
+    assert [name for name, _, _ in described(f"{photos}/*") if name.endswith("NEF")] == ["alone.NEF"]
+
+
 def test_patterns_and_literal_names(photos, tmp_path):
     odd = photos.rename(tmp_path / "a [1] {x,y} #?")
     (odd / "03.txt").write_text("a caption")

@@ -3,7 +3,7 @@
 import os
 import re
 from collections.abc import Iterator, Sequence
-from itertools import islice
+from itertools import chain, groupby, islice
 from pathlib import Path
 
 from braceexpand import braceexpand
@@ -17,11 +17,12 @@ from mmretrieval.data.formats import (
     is_shard,
     is_system_litter,
     is_table,
+    without_raw_twins,
 )
 from mmretrieval.data.listings import read_listing
 from mmretrieval.data.remote import glob_remote, is_remote
 from mmretrieval.data.sample import Sample, Skips, pool
-from mmretrieval.data.shards import read_shard
+from mmretrieval.data.shard_lists import read_shards
 from mmretrieval.errors import UserError
 from mmretrieval.files import StrPath, absolute
 from mmretrieval.progress import progress
@@ -42,11 +43,10 @@ def read_samples(source: Source, skips: Skips) -> list[Sample]:
     with progress("Listing", unit="samples") as bar:
         for part in source_parts(source):
             found = False
-            for path in expand(part):
-                for sample in _read_path(path, skips):
-                    pool(samples, sample)
-                    found = True
-                    bar.update()
+            for sample in _read_paths(expand(part), skips):
+                pool(samples, sample)
+                found = True
+                bar.update()
             if not found:
                 raise EmptySourceError(
                     f"There are no pictures in {part}; give a folder of pictures, a table or shards."
@@ -87,8 +87,8 @@ def expand(part: str) -> list[Path]:
             raise kind(f"{base / pattern} does not exist; check the path.")
         paths += matches
     # `photos/*` means the pictures and folders there, and not their caption files too.
-    media = [path for path in paths if is_picture(path.name) or is_shard(path.name) or path.is_dir()]
-    return media or paths
+    media = [str(path) for path in paths if is_picture(path.name) or is_shard(path.name) or path.is_dir()]
+    return list(map(Path, without_raw_twins(media))) or paths
 
 
 def _glob(base: Path, pattern: str) -> list[Path]:
@@ -123,11 +123,17 @@ def _expand_braces(pattern: str) -> list[str]:
     return names
 
 
+def _read_paths(paths: list[Path], skips: Skips) -> Iterator[Sample]:
+    for are_shards, run in groupby(paths, lambda path: is_shard(path.name) and not path.is_dir()):
+        if are_shards:
+            yield from read_shards(list(map(str, run)), skips)
+        else:
+            yield from chain.from_iterable(_read_path(path, skips) for path in run)
+
+
 def _read_path(path: Path, skips: Skips) -> Iterator[Sample]:
     if path.is_dir():
         yield from read_folder(path, skips)
-    elif is_shard(path.name):
-        yield from read_shard(str(path), skips)
     elif is_table(path.name) or path.suffix.lower() in SPREADSHEET_SUFFIXES:
         yield from read_listing(path, skips)
     elif path.suffix.lower() in ARCHIVE_SUFFIXES:
