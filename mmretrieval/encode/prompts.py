@@ -18,19 +18,24 @@ _SENTENCE = re.compile(r"^(a|an|the|this) |^(\S+\s+){4}|[.!?。]$", re.IGNORECAS
 _PROMPTS_AT_ONCE = 100_000
 
 
-def encode_labels(model: Model, labels: Sequence[str], templates: Sequence[str] | None = None) -> np.ndarray:
+def encode_labels(
+    model: Model, labels: Sequence[str], templates: Sequence[str] | None = None, *, competing: bool = True
+) -> np.ndarray:
     """Unit vectors [labels, dimension], each the mean of a label's prompts."""
-    prompts, each = make_prompts(labels, templates), len(templates or [DEFAULT_TEMPLATE])
+    prompts, each = make_prompts(labels, templates, competing=competing), len(templates or [DEFAULT_TEMPLATE])
     parts = batched(prompts, each * max(1, _PROMPTS_AT_ONCE // each))
     means = np.concatenate([model.encode_texts(part).reshape(-1, each, model.dimension).mean(axis=1) for part in parts])
     return means / np.linalg.norm(means, axis=1, keepdims=True)
 
 
-def make_prompts(labels: Sequence[str], templates: Sequence[str] | None) -> list[str]:
-    """Each label in each template, label by label. With no templates, whole prompts stay as they are."""
+def make_prompts(labels: Sequence[str], templates: Sequence[str] | None, *, competing: bool = True) -> list[str]:
+    """Each label in each template, label by label. With no templates, whole prompts stay as they are.
+
+    `competing` labels are such that one of them must win, so there must be two.
+    """
     if isinstance(labels, str) or isinstance(templates, str):
         raise TypeError("Labels and templates are lists of strings, not one string.")
-    if len(set(labels)) < 2 or not all(label.strip() for label in labels):
+    if len(set(labels)) < (2 if competing else 1) or not all(label.strip() for label in labels):
         raise UserError("Classifying needs at least two labels, none of them blank, such as cat,dog.")
     if len(labels) * len(templates or [DEFAULT_TEMPLATE]) > MAX_PROMPTS:
         raise UserError(f"The labels and templates make more than {MAX_PROMPTS:,} prompts; use fewer templates.")

@@ -1,65 +1,66 @@
-"""Searching an index."""
+"""An index, open for questions."""
 
-import os
 import threading
-from dataclasses import dataclass
+from collections.abc import Iterable, Mapping, Sequence
+from functools import lru_cache, partial
 from typing import TYPE_CHECKING, Any, Self
 
 import numpy as np
 
 from mmretrieval.data.sample import Sample
 from mmretrieval.encode.model import Model, ModelLike, load_model
+from mmretrieval.encode.subjects import load_subjects
 from mmretrieval.errors import UserError
-from mmretrieval.files import StrPath, absolute, size_on_disk
-from mmretrieval.index import neighbours
-from mmretrieval.index.catalogue import FORMAT_VERSION, Entry
+from mmretrieval.files import StrPath
+from mmretrieval.index.catalogue import Entry
+from mmretrieval.index.filters import Filter
+from mmretrieval.index.notes import Notes, Query
+from mmretrieval.index.reader import Reader
 from mmretrieval.index.store import Store
+from mmretrieval.search import captions, matching
+from mmretrieval.search.classify import MIN_FIT, Classification, Classifier
+from mmretrieval.search.hits import Hit, Results, make_hits
+from mmretrieval.search.marks import MarksReport, export_marks, text_key
+from mmretrieval.search.ranking import Search
+from mmretrieval.search.tags import Tags, classify_stored
+from mmretrieval.search.terms import Picture, Term, Terms, unit_vector
 
 if TYPE_CHECKING:
     from numpy.typing import ArrayLike
 
-    from mmretrieval.data.pictures import PictureLike
-
-
-@dataclass(frozen=True)
-class Hit:
-    id: int
-    path: str
-    score: float
-    """The cosine between the query and the picture. Scores of different queries are not comparable."""
-    captions: tuple[str, ...]
-    label: str | None
-    metadata: dict[str, Any]
-    copies: tuple[str, ...]
-    """The paths of other files with the same content."""
+_EXAMPLE_PICTURES = 1000
 
 
 class Index:
-    """An index, open for searching. Several threads may search at once, and they see what is added meanwhile."""
+    """Several threads may use one at once, and they see what is indexed meanwhile.
 
-    def __init__(self, store: Store, model: Model | None, device: str | None, exact: bool) -> None:
-        self._store = store
-        self._model = model
-        self._device = device
-        self._exact = exact
-        self._neighbours = neighbours.Neighbours(store)
+    `folder`, `since`, `until` and `where` mean the same for every method: see `Filter`.
+    """
+
+    def __init__(self, reader: Reader, model: Model | None, device: str | None, exact: bool) -> None:
+        self._reader = reader
+        self._notes = Notes(reader.store.folder)
+        self._tags = Tags(self._notes)
+        self._loaded = (reader.store.fingerprint, model) if model else None
+        self._load = partial(Model.from_checkpoint, device=device, exact=exact)
         self._loading = threading.Lock()
+        self._subjects = lru_cache(1)(load_subjects)
 
     @classmethod
     def open(
         cls, folder: StrPath, *, model: ModelLike | None = None, device: str | None = None, exact: bool = False
     ) -> Self:
         """Opens an index with the model that it remembers. A `model` given here must be that same one."""
-        store = Store(folder)
+        reader = Reader(folder)
         # The CPU engine answers a query long before torch could be imported and a GPU woken.
         device = "cpu" if device in (None, "auto") else device
         loaded = None if model is None else load_model(model, device=device, exact=exact)
         if loaded:
-            store.require_model(loaded.checkpoint)
-        return cls(store, loaded, device, exact)
+            reader.store.require_model(loaded.checkpoint)
+        return cls(reader, loaded, device, exact)
 
     def __len__(self) -> int:
-        return self._store.catalogue.picture_count()
+        return self._reader.store.catalogue.picture_count()
 
     def __enter__(self) -> Self:
         return self
@@ -68,95 +69,200 @@ class Index:
         self.close()
 
     def close(self) -> None:
-        self._store.close()
+        self._reader.close()
 
     @property
     def model(self) -> Model:
-        with self._loading:
-            if self._model is None:
-                self._model = Model.from_checkpoint(self._store.checkpoint(), device=self._device, exact=self._exact)
-            return self._model
+        """The one that made the vectors. It is another once a change of model has finished."""
+        return self._model_of(self._reader.store)
+
+    @property
+    def version(self) -> str:
+        """Changes whenever the pictures or the model do."""
+        return self._reader.version
+
+    def info(self) -> dict[str, Any]:
+        return self._reader.describe()
+
+    def folders(self) -> dict[str, int]:
+        """Each folder and shard, with the number of pictures at or below it."""
+        return self._reader.folders()
+
+    def tags(self) -> dict[str, int]:
+        """Each tag, with the number of different pictures that have it."""
+        return self._tags.counts(self._reader.snapshot())
+
+    def remove_tag(self, tag: str) -> None:
+        self._tags.remove(tag)
 
     def search(
         self,
         text: str | None = None,
         *,
-        image: "PictureLike | None" = None,
+        image: "Picture | None" = None,
         vector: "ArrayLike | None" = None,
+        like: "Iterable[Term]" = (),
+        avoid: "Iterable[Term]" = (),
         top: int = 10,
+        folder: str | None = None,
+        since: str | None = None,
+        until: str | None = None,
+        where: Mapping[str, str] | None = None,
+        tags: Iterable[str] = (),
+        marks: bool = True,
+    ) -> Results:
+        """The best matches, without the query's own pictures. All that is given counts equally, unless it has a weight.
+
+        In `like` and `avoid`, a `str` is a text; a `Path`, a file's bytes, a PIL image or a `Hit` is a picture; an
+        array is a vector; and `(term, weight)` weights any of them. The marks of the first term refine the search.
+        """
+        _require_count(top)
+        filter, within = Filter(folder, since, until, where or {}), self._tags.pictures(tags)
+        snapshot = self._reader.snapshot()
+        model = partial(self._model_of, snapshot.store)
+        terms = Terms(snapshot, model)
+        liked = terms.parts([text or ""])
+        liked += [] if image is None else [terms.picture(image)]
+        liked += [] if vector is None else [terms.vector(vector)]
+        search = Search(liked + terms.parts(like), terms.parts(avoid), filter, within, marks)
+        results = search.run(snapshot, self._notes, lambda: self._subjects(model()), top)
+        if texts := [part.text for part in (*search.liked, *search.avoided) if part.text]:
+            results.notices[:0] = model().caveats(texts)
+        return results
+
+    def search_captions(
+        self, image: "Picture", top: int = 10, *, candidates: int = captions.CANDIDATES
+    ) -> list[captions.CaptionHit]:
+        """The captions that fit a picture best, out of the `candidates` that belong to the most similar pictures."""
+        _require_count(top)
+        snapshot = self._reader.snapshot()
+        model = self._model_of(snapshot.store)
+        query = unit_vector(Terms(snapshot, lambda: model).picture(image).vector, model.dimension)
+        return captions.search_captions(snapshot, model, query, top, candidates)
+
+    def first(
+        self,
+        count: int,
+        *,
+        folder: str | None = None,
+        since: str | None = None,
+        until: str | None = None,
+        where: Mapping[str, str] | None = None,
+        tags: Iterable[str] = (),
     ) -> list[Hit]:
-        """The best matches, best first. A text, a picture and a vector given together count equally."""
-        if top < 1:
-            raise UserError(f"Cannot return {top} results; ask for at least one.")
-        parts = []
-        if text and text.strip():
-            parts.append(self.model.encode_texts([text])[0])
-        if image is not None:
-            parts.append(self._image_vector(image))
-        if vector is not None:
-            parts.append(self._unit(vector))
-        if not parts:
-            raise UserError("There is nothing to search for; give a text or a picture.")
-        return self._nearest(self._unit(np.sum(parts, axis=0)), top)
+        """The first pictures that were indexed, to show where there is no query."""
+        _require_count(count)
+        filter, within = Filter(folder, since, until, where or {}), self._tags.pictures(tags)
+        snapshot = self._reader.snapshot()
+        rows, catalogue = snapshot.live_rows(filter), snapshot.store.catalogue
+        if within is not None:
+            rows = rows[np.isin(rows, list(catalogue.rows_of(within).values()))]
+        entries = catalogue.by_rows(rows[:count].tolist(), filter.condition())[:count]
+        return make_hits([(None, [entry]) for entry in entries], self._notes)
+
+    def hit(self, picture_id: int) -> Hit | None:
+        """The picture with this `id`, with no score."""
+        catalogue = self._reader.store.catalogue
+        if not (entry := catalogue.by_id(picture_id)):
+            return None
+        copies = [copy for copy in catalogue.by_rows([entry.row]) if copy.id != entry.id]
+        return make_hits([(None, [entry, *copies])], self._notes)[0]
 
     def sample(self, picture_id: int) -> Sample | None:
-        """The picture with a hit's `id`, which `read_picture` reads even from inside a shard."""
-        entry = self._store.catalogue.by_id(picture_id)
+        """The picture with this `id`, which `read_picture` reads even from inside a shard."""
+        entry = self._reader.store.catalogue.by_id(picture_id)
         return entry.sample if entry else None
 
-    def first(self, count: int) -> dict[int, Sample]:
-        """The first pictures that were indexed, by id."""
-        return {entry.id: entry.sample for entry in self._store.catalogue.first(count)}
+    def example_queries(self, count: int = 6) -> list[str]:
+        """Up to `count` everyday texts that this library has good matches for. None if the model reads no text."""
+        snapshot = self._reader.snapshot()
+        model, rows = self._model_of(snapshot.store), snapshot.live_rows()
+        try:
+            subjects = self._subjects(model)
+        except UserError:
+            return []
+        return matching.example_queries(subjects, snapshot.vectors[rows[:: len(rows) // _EXAMPLE_PICTURES + 1]], count)
 
-    def info(self) -> dict[str, Any]:
-        store = self._store
-        return {
-            "count": len(self),
-            "model": store.model_name,
-            "fingerprint": store.fingerprint,
-            "dimension": store.dimension,
-            "size": size_on_disk(store.folder),
-            "kind": neighbours.KIND,
-            "recall": 1.0,  # An exact search is what recall is measured against.
-            "format_version": FORMAT_VERSION,
-            "sources": store.catalogue.sources(),
-            "skipped": [{"path": path, "reason": why} for path, why in store.catalogue.skipped().items()],
-        }
+    def mark(self, query: str | Hit, picture: Hit | int, good: bool | None) -> None:
+        """Records that a picture is a good or a bad result for a text, or for another picture. None takes that back."""
+        key, digest = self._query_key(query), self._entry(picture).digest
+        if key == digest:
+            raise UserError("A picture is no result of its own search; mark another one.")
+        self._notes.set_mark(key, digest, good)
 
-    def _image_vector(self, image: "PictureLike") -> np.ndarray:
-        # A hit's path is a fine query even where it names no file, as inside a shard.
-        name = image.path if isinstance(image, Sample) else image
-        if isinstance(name, str | os.PathLike) and not os.path.exists(name):  # noqa: PTH110
-            catalogue = self._store.catalogue
-            if entry := catalogue.by_path(os.fspath(name)) or catalogue.by_path(str(absolute(name))):
-                return self._unit(self._store.vectors()[entry.row])
-        return self.model.encode_images([image])[0]
+    def marks(self, query: str | Hit) -> dict[int, bool]:
+        """By `id`, whether each marked picture is good."""
+        marks = self._notes.marks(self._query_key(query))
+        return {entry.id: marks[entry.digest] for entry in self._reader.store.catalogue.by_digests(marks)}
 
-    def _unit(self, vector: "ArrayLike") -> np.ndarray:
-        values = np.asarray(vector, dtype=np.float32).ravel()
-        if len(values) != self._store.dimension:
-            raise UserError(f"The query has {len(values)} numbers; this index takes {self._store.dimension}.")
-        length = np.linalg.norm(values)
-        if not 0 < length < np.inf:
-            raise UserError("The query vector is zero or not a number; give one from the index's model.")
-        return values / length
+    def export_marks(self, out: StrPath) -> MarksReport:
+        """Writes the marks into a new folder, as a table of triplets that `train` takes."""
+        return export_marks(self._reader.snapshot(), self._notes, out)
 
-    def _nearest(self, query: np.ndarray, top: int) -> list[Hit]:
-        if self._neighbours.count != self._store.catalogue.vector_count():
-            self._neighbours = neighbours.Neighbours(self._store)
-        found, k = self._neighbours, top
-        while True:
-            scores, rows = found.search(query, k)
-            copies: dict[int, list[Entry]] = {}
-            for entry in self._store.catalogue.by_rows(rows.tolist()):
-                copies.setdefault(entry.row, []).append(entry)
-            # The vectors of deleted pictures stay in the file, so there may be fewer pictures than rows.
-            if len(copies) >= top or k >= found.count:
-                ranked = zip(scores.tolist(), rows.tolist(), strict=True)
-                return [_hit(score, *copies[row]) for score, row in ranked if row in copies][:top]
-            k *= 8
+    def duplicates(
+        self,
+        threshold: float | None = None,
+        *,
+        folder: str | None = None,
+        since: str | None = None,
+        until: str | None = None,
+        where: Mapping[str, str] | None = None,
+    ) -> list[list[Hit]]:
+        """Groups of files that show the same picture, largest first. A score is the cosine to the group's first.
+
+        Similar pictures are read, and their pixels decide. With a `threshold`, that cosine alone decides.
+        """
+        from mmretrieval.search.duplicates import find_duplicates
+
+        groups = find_duplicates(self._reader.snapshot(), threshold, Filter(folder, since, until, where or {}))
+        hits = iter(make_hits([(score, [entry]) for group in groups for score, entry in group], self._notes))
+        return [[next(hits) for _ in group] for group in groups]
+
+    def classify(
+        self,
+        labels: Sequence[str],
+        *,
+        templates: Sequence[str] | None = None,
+        top: int = 3,
+        multi_label: bool = False,
+        allow_none: bool = False,
+        min_fit: float = MIN_FIT,
+        save_tags: bool = False,
+        folder: str | None = None,
+        since: str | None = None,
+        until: str | None = None,
+        where: Mapping[str, str] | None = None,
+    ) -> list[Classification]:
+        """A row for each file, from its stored vector. See `Classifier`. `save_tags` makes its labels its tags."""
+        filter, snapshot = Filter(folder, since, until, where or {}), self._reader.snapshot()
+        model = self._model_of(snapshot.store)
+        classifier = Classifier(
+            labels, templates=templates, model=model, multi_label=multi_label, allow_none=allow_none, min_fit=min_fit
+        )
+        return classify_stored(snapshot, classifier, filter, top, self._notes if save_tags else None)
+
+    def _model_of(self, store: Store) -> Model:
+        with self._loading:
+            if not self._loaded or self._loaded[0] != store.fingerprint:
+                self._loaded = store.fingerprint, self._load(store.checkpoint())
+            return self._loaded[1]
+
+    def _query_key(self, query: str | Hit) -> Query:
+        if not isinstance(query, str):
+            return self._entry(query).digest
+        if not query.strip():
+            raise UserError("Marks belong to a search; give its text or its picture.")
+        return text_key(query)
+
+    def _entry(self, picture: Hit | int) -> Entry:
+        catalogue = self._reader.store.catalogue
+        # A hit goes by its path, because it may come from another index of the same library.
+        entry = catalogue.by_path(picture.path) if isinstance(picture, Hit) else catalogue.by_id(picture)
+        if not entry:
+            raise UserError(f"The index has no picture {getattr(picture, 'path', picture)} any more; search again.")
+        return entry
 
 
-def _hit(score: float, entry: Entry, *copies: Entry) -> Hit:
-    sample, paths = entry.sample, tuple(copy.sample.path for copy in copies)
-    return Hit(entry.id, sample.path, min(score, 1.0), sample.captions, sample.label, sample.metadata, paths)
+def _require_count(top: int) -> None:
+    if top < 1:
+        raise UserError(f"Cannot return {top} results; ask for at least one.")
