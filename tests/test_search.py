@@ -124,7 +124,7 @@ def test_the_command_line_mixes_and_filters(run, index, folder, photos, tmp_path
         == ["dated.jpg"]
     )
     assert found("red", "--where", "label=2") == ["00002.jpg"]
-    assert [hit.taken for hit in index.first(5, since="2019")] == ["2019-06-30T14:05:00"]
+    assert [hit.taken for hit in index.browse(5, since="2019")] == ["2019-06-30T14:05:00"]
     assert run("search", "red", "--until", "2018", "--index", folder)[1:] == ("", "No picture passes the filters.\n")
     assert "label=cat" in run("search", "red", "--where", "cat", "--index", folder).err
 

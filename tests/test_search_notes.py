@@ -43,10 +43,10 @@ def test_marks_refine_their_own_search_and_outlive_a_move(index, folder, model, 
 
 
 def test_a_picture_has_marks_however_it_is_given(index, photos):
-    query, bad = index.first(2)
+    query, bad = index.browse(2)
     index.mark(query, bad.id, False)
     for image in (query, query.path, Path(query.path).read_bytes()):
-        assert {hit.id for hit in index.first(99)} - {hit.id for hit in index.search(image=image, top=99)} == {
+        assert {hit.id for hit in index.browse(99)} - {hit.id for hit in index.search(image=image, top=99)} == {
             query.id,
             bad.id,
         }
@@ -60,8 +60,8 @@ def test_marks_become_triplets_with_their_pictures(run, index, folder, photos, t
     assert "both a good and a bad" in run(*command).err
     shard = tiny.write_colour_shard(tmp_path / "colours.tar", 2)
     update_index(shard, folder)
-    a, b, gone = index.first(3)
-    c, d = index.first(2, folder=str(shard))
+    a, b, gone = index.browse(3)
+    c, d = index.browse(2, folder=str(shard))
     text = '=cmd("é", 1)'
     for mark in ((text, a, True), (text, c, False), (text, gone, False), (d, b, True), (d, a, False), ("x", a, True)):
         index.mark(*mark)
@@ -149,7 +149,7 @@ def test_saved_tags_filter_searches_until_they_are_replaced(run, index, folder, 
     update_index(photos, folder)
     assert index.tags()["all"] == 11
     index.classify(["all"], multi_label=True, min_fit=99, save_tags=True, folder="elsewhere")
-    assert len(index.first(99, tags=["all"])) == 11
+    assert len(index.browse(99, tags=["all"])) == 11
     [row, *_] = csv.DictReader(save("--labels", "all,none", "--min-fit", 10, "--csv").splitlines())
     assert (row["label"], row["score"], row["label_2"] in ("all", "none")) == ("", "", True)
     assert index.search("x", tags="all") == []

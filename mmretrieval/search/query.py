@@ -140,7 +140,7 @@ class Index:
         query = unit_vector(Terms(snapshot, lambda: model).picture(image).vector, model.dimension)
         return captions.search_captions(snapshot, model, query, top, candidates)
 
-    def first(
+    def browse(
         self,
         count: int,
         *,
@@ -159,6 +159,9 @@ class Index:
             rows = rows[np.isin(rows, list(catalogue.rows_of(within).values()))]
         entries = catalogue.by_rows(rows[:count].tolist(), filter.condition())[:count]
         return make_hits([(None, [entry]) for entry in entries], self._notes)
+
+    def first(self, count: int) -> dict[int, Sample]:
+        return {entry.id: entry.sample for entry in self._reader.store.catalogue.first(count)}
 
     def hit(self, picture_id: int) -> Hit | None:
         """The picture with this `id`, with no score."""
