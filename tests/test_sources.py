@@ -130,6 +130,8 @@ def test_mixed_encodings_are_refused_at_their_line():
         ("l.txt", "007 \r\rNA\0\r\n\ufeffcafe\u0301,\xa0noir\nname"),
         ("l.csv", '007\nNA\n"café, noir"\nname\n'),
         ("l.CSV", "My labels;\r\n;\r\nClass Name;\r\n007;\r\nNA;\r\ncafé, noir;\r\nname;\r\n"),
+        ("l.csv", "sep=;\n# Exported\nlabel\n007\nNA\ncafé, noir\nname\n"),
+        ("l.tsv", "id\tLabel\n0\t007\n1\tNA\n2\tcafé, noir\n3\tname\n"),
         ("l.json", '[\n "007",\n "NA",\n "caf\\u00e9, noir",\n "name"\n]'),
     ],
 )

@@ -14,8 +14,8 @@ from mmretrieval.files import StrPath, absolute
 ENCODING_VARIABLE = "MMRETRIEVAL_ENCODING"
 
 _UNICODE = ("ascii", "utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be")
-# A heading on the first row, or below a title and a blank row. Further down, `name` may be a label.
-_LIST_HEADER = re.compile(r"\A(.+\n\n+)?(labels?|class|classes|class[ _]?names?|names?|category|templates?)\n", re.I)
+_LIST_HEADING = re.compile(r"labels?|class|classes|class[ _]?names?|names?|category|templates?", re.IGNORECASE)
+_ABOVE_A_HEADER = re.compile(r"$|#|sep=|```")
 
 
 def decode(data: bytes) -> str:
@@ -67,10 +67,10 @@ def read_text(path: StrPath) -> str:
 
 
 def read_lines(path: StrPath) -> list[str]:
-    """A list of labels or templates: one a line, a spreadsheet's one column, or a JSON list."""
+    """A list of labels or templates: one a line, a table's column, or a JSON list."""
     parse = {".csv": _column, ".tsv": _column, ".json": _json_list}.get(PurePath(path).suffix.lower(), lines)
     try:
-        entries = list(filter(None, map(tidy, parse(read_text(path)))))
+        entries = [entry for entry in map(tidy, parse(read_text(path))) if entry and not entry.startswith("```")]
     except (ValueError, csv.Error) as error:
         raise UserError(f"Cannot read the list {path} ({reason(error)}); write one entry on each line.") from error
     if not entries:
@@ -79,14 +79,27 @@ def read_lines(path: StrPath) -> list[str]:
 
 
 def _column(text: str) -> tuple[str, ...]:
-    """The cells of a table with one column, below its heading if it has one."""
-    readings = (list(csv.reader(io.StringIO(text, newline=""), delimiter=separator)) for separator in ",;\t")
-    table = max(readings, key=lambda rows: sum(map(len, rows)))
-    rows = [list(filter(None, map(tidy, row))) for row in table]
-    if wide := next((cells for cells in rows if len(cells) > 1), None):
-        raise ValueError(f"it has several columns, as in {' | '.join(wide)}")
-    column = "\n".join("".join(cells) for cells in rows).strip()
-    return lines(_LIST_HEADER.sub("", column))
+    """The column under a heading such as `label`, or else the table's only one."""
+    rows = _cells(text)
+    for number, row in enumerate(rows[:10]):
+        named = [column for column, cell in enumerate(row) if _LIST_HEADING.fullmatch(cell)]
+        # In the midst of a list, `name` is a label.
+        if len(named) == 1 and (not number or _ABOVE_A_HEADER.match("".join(rows[number - 1]))):
+            body = [cells for cells in rows[number + 1 :] if len(cells) > named[0]]
+            if not any(any(cells[len(row) :]) for cells in body):
+                return tuple(cells[named[0]] for cells in body)
+    if wide := next((row for row in rows if sum(map(bool, row)) > 1), None):
+        raise ValueError(f"it has several columns, as in {' | '.join(wide)}, and not just one called label")
+    return tuple(map("".join, rows))
+
+
+def _cells(text: str) -> list[list[str]]:
+    """A separator that is missing from half the rows is part of their text, as in `dog, small`."""
+    for separator in "\t;,\x1f":
+        rows = [list(map(tidy, row)) for row in csv.reader(io.StringIO(text, newline=""), delimiter=separator)]
+        if 2 * sum(len(row) > 1 for row in rows) > sum(map(bool, rows)):
+            break
+    return rows
 
 
 def _json_list(text: str) -> tuple[str, ...]:
