@@ -32,7 +32,7 @@ def test_marks_refine_their_own_search_and_outlive_a_move(index, folder, model, 
     for place, good in ((0, False), (5, True), (6, True), (7, True), (7, None)):
         index.mark(" A red  car", before[place], good)
     assert index.marks("a red car") == {before[0].id: False, before[5].id: True, before[6].id: True}
-    assert index.search("a red car", top=99, marks=False) == before
+    assert names(index.search("a red car", top=99, marks=False)) == names(before)
     assert len(index.search("a blue car", top=99)) == 12
 
     bad, *good = model.encode_images([before[place].path for place in (0, 5, 6)])
