@@ -1,16 +1,35 @@
-"""Serves the search page to this machine: MMRETRIEVAL_INDEX=photos.index python apps/app.py"""
+"""The search page as a Hugging Face Space runs it: `python app.py`, with settings from the environment.
+
+README.md, beside this file, lists them.
+"""
 
 import logging
 import os
 import sys
+from typing import Any
 
 import mmretrieval
+
+
+def main() -> None:
+    setting = os.environ.get
+    access: dict[str, Any] = {
+        "host": setting("GRADIO_SERVER_NAME", "127.0.0.1"),
+        "port": int(setting("GRADIO_SERVER_PORT", 7860)),
+        "password": setting("MMRETRIEVAL_PASSWORD"),
+        "public": setting("MMRETRIEVAL_PUBLIC", setting("SPACE_HOST", "")).replace(",", " ").split(),
+    }
+    if index := setting("MMRETRIEVAL_INDEX"):
+        mmretrieval.serve(index, **access)
+    else:
+        model = setting("MMRETRIEVAL_MODEL", "quality")
+        mmretrieval.demo(setting("MMRETRIEVAL_PICTURES"), model=model, browser=False, **access)
+
 
 if __name__ == "__main__":
     logging.basicConfig(format="%(message)s")
     logging.getLogger("mmretrieval").setLevel(logging.INFO)
-    index = os.environ.get("MMRETRIEVAL_INDEX") or sys.exit("Error: Set MMRETRIEVAL_INDEX to an index's folder.")
     try:
-        mmretrieval.serve(index, port=int(os.environ.get("GRADIO_SERVER_PORT", 7860)))
+        main()
     except mmretrieval.UserError as error:
         sys.exit(f"Error: {error}")

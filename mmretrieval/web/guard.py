@@ -7,59 +7,74 @@ from gradio_client.utils import is_file_obj, traverse
 from starlette.datastructures import MutableHeaders
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
+from mmretrieval.web.access import Access
 from mmretrieval.web.api import refuse
 from mmretrieval.web.messages import MAX_REQUEST_BYTES
 
-_LOOPBACK = re.compile(r"(localhost|127\.0\.0\.1|\[::1\])(:\d+)?", re.IGNORECASE)
 # Gradio also has routes that store uploads, serve files by path, proxy URLs and edit code. The page needs none.
-_ROUTES = re.compile(r"/|/config|/theme\.css|/favicon\.ico|/(api|assets|static|gradio_api/run)/.*")
-_HEADERS = {
-    # Gradio's scripts are inline and build functions from text, but all that they load or send stays on this host.
-    "Content-Security-Policy": (
-        "default-src 'self' 'unsafe-inline' 'unsafe-eval' data: blob:; form-action 'self'; frame-ancestors 'none'"
-    ),
-    "Cross-Origin-Resource-Policy": "same-origin",
-    "X-Content-Type-Options": "nosniff",
-}
+_ROUTES = re.compile(
+    r"/|/config|/theme\.css|/favicon\.ico|/(api|assets|static|gradio_api/run)/.*|/knn-service|/indices-list|/metadata"
+)
+# Gradio's scripts are inline and build functions from text, but all that they load or send stays on this host.
+_POLICY = "default-src 'self' 'unsafe-inline' 'unsafe-eval' data: blob:; form-action 'self'"
+_ASK_FOR_PASSWORD = {"WWW-Authenticate": 'Basic realm="mmretrieval", charset="UTF-8"'}
 
 
 class Guard:
     """ASGI middleware in front of every route."""
 
-    def __init__(self, app: ASGIApp) -> None:
+    def __init__(self, app: ASGIApp, access: Access) -> None:
         self._app = app
+        self._access = access
+        # A Space shows its page in a frame. Nothing on a public page is worth tricking a click for.
+        self._shown_in = ("document", "iframe") if access.public else ("document",)
+        self._headers = {
+            "Content-Security-Policy": _POLICY if access.public else f"{_POLICY}; frame-ancestors 'none'",
+            "Cross-Origin-Resource-Policy": "same-origin",
+            "X-Content-Type-Options": "nosniff",
+        }
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         async def send_guarded(message: Message) -> None:
             if message["type"] == "http.response.start":
-                MutableHeaders(scope=message).update(_HEADERS)
+                MutableHeaders(scope=message).update(self._headers)
             await send(message)
 
-        objection = None if scope["type"] == "lifespan" else _objection(Request(scope))
+        objection = None
+        if scope["type"] != "lifespan":
+            request = Request(scope)
+            objection = self._wrong_site(request) or self._wrong_password(request) or _wrong_request(request)
         await (objection or self._app)(scope, receive, send_guarded)
 
-
-def _objection(request: Request) -> Response | None:
-    # A web site can point its own name at 127.0.0.1, but it cannot change the Host header that this sends.
-    if not _LOOPBACK.fullmatch(request.headers.get("host", "")):
-        return refuse(403, "This server does not answer to that name; use localhost or 127.0.0.1.")
-    if _is_from_another_site(request):
+    def _wrong_site(self, request: Request) -> Response | None:
+        headers, host = request.headers, request.headers.get("host", "")
+        if not self._access.answers_to(host):
+            names = " or ".join(self._access.public or ["localhost", "127.0.0.1"])
+            return refuse(403, f"This server does not answer to that name; use {names}.")
+        if (request.method, request.scope["path"]) == ("GET", "/") and headers.get("sec-fetch-dest") in self._shown_in:
+            return None  # Following a link to the page shows the other site nothing.
+        own_origins = (None, f"http://{host}", f"https://{host}")  # A proxy in front may speak TLS.
+        if headers.get("origin") in own_origins and headers.get("sec-fetch-site") in (None, "none", "same-origin"):
+            return None
         return refuse(403, "Other sites may not use this server; open its own page.")
+
+    def _wrong_password(self, request: Request) -> Response | None:
+        password, client = self._access.password, request.client.host if request.client else ""
+        if password and password.has_guessed_too_often(client):
+            return refuse(429, "There were too many wrong passwords; try again in a minute.", {"Retry-After": "60"})
+        if password and not password.admits(client, request.headers.get("authorization", "")):
+            return refuse(401, "This server has a password; give it with any user name.", _ASK_FOR_PASSWORD)
+        return None
+
+
+def _wrong_request(request: Request) -> Response | None:
     if not _ROUTES.fullmatch(request.scope["path"]):
-        return refuse(404, "There is nothing here; /api/openapi.json lists the endpoints.")
+        return refuse(404, "There is nothing here; /api/docs lists the endpoints.")
     if "transfer-encoding" in request.headers:
         return refuse(411, "The request does not state its size; send it with a Content-Length.")
     if int(request.headers.get("content-length", 0)) > MAX_REQUEST_BYTES:
         return refuse(413, f"The request is larger than the limit of {MAX_REQUEST_BYTES // 10**6} MB; send less.")
     return None
-
-
-def _is_from_another_site(request: Request) -> bool:
-    headers = request.headers
-    if request.method == "GET" and request.scope["path"] == "/" and headers.get("sec-fetch-dest") == "document":
-        return False  # Following a link to the page shows the other site nothing.
-    own = f"http://{headers['host']}"
-    return headers.get("origin", own) != own or headers.get("sec-fetch-site", "none") not in ("none", "same-origin")
 
 
 async def refuse_files(request: Request) -> None:

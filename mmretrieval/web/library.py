@@ -1,28 +1,39 @@
 """An index as the page and the API use it: requests in, answers out."""
 
 import threading
+from collections.abc import Callable
 from contextlib import nullcontext
 from functools import lru_cache
+from typing import Any, TypeVar
 
 import numpy as np
 
-from mmretrieval.data.parallel import core_count
 from mmretrieval.data.sample import Sample
+from mmretrieval.encode.model import Model
 from mmretrieval.errors import UserError
 from mmretrieval.search.classify import Classifier
+from mmretrieval.search.hits import Hit
 from mmretrieval.search.query import Index
+from mmretrieval.search.terms import PICTURE_WEIGHT
+from mmretrieval.web.folders import as_stored, list_folders
 from mmretrieval.web.messages import (
+    Choices,
     ClassifyAnswer,
     ClassifyRequest,
     EmbedAnswer,
     EmbedRequest,
     Health,
+    Indexing,
+    MarkRequest,
     PictureRequest,
-    Result,
     SearchAnswer,
     SearchRequest,
+    as_results,
+    legible,
 )
-from mmretrieval.web.thumbnails import Rendition
+from mmretrieval.web.thumbnails import decoding
+
+T = TypeVar("T")
 
 
 class NoSuchPictureError(UserError):
@@ -30,70 +41,135 @@ class NoSuchPictureError(UserError):
 
 
 class Library:
-    """Any number of threads may use one."""
+    """Any number of threads may use one. Where a method takes a `home`, that is whose id the request's `like` is."""
 
-    def __init__(self, index: Index) -> None:
+    def __init__(self, name: str, index: Index, indexing: Callable[[], Indexing | None] = lambda: None) -> None:
+        self.name = legible(name)
         self._index = index
-        self._model = index.model
-        # A decoded picture can take a gigabyte, and more of them at once than there are cores gains nothing.
-        self._decoding = threading.BoundedSemaphore(core_count())
-        self._classifier = lru_cache(16)(
-            lambda labels, templates: Classifier(labels, templates=templates, model=self._model)
-        )
+        self._indexing = indexing
+        self._classifier = lru_cache(16)(_classifier)
+        self.examples = self._kept(index.example_queries)
+        self._count = self._kept(index.__len__)
+        self._folders = self._kept(lambda: list_folders(index.folders()))
+        self._duplicates = self._kept(index.duplicates)
+        self._comparing = threading.Lock()
+
+    @property
+    def fingerprint(self) -> str:
+        return self._index.model.checkpoint.fingerprint
+
+    def warm_up(self) -> None:
+        self._index.model.warm_up()
+        self.examples()
 
     def health(self) -> Health:
-        return Health(count=len(self._index), model=self._model.name, dimension=self._model.dimension)
+        # In this order, a finished run never comes with the count from before its end.
+        indexing, count, model = self._indexing(), self._count(), self._index.model
+        return Health(name=self.name, count=count, model=model.name, dimension=model.dimension, indexing=indexing)
 
-    def browse(self, count: int) -> SearchAnswer:
-        """The first pictures, which have no score."""
-        hits = [
-            Result(id=number, path=sample.path, captions=list(sample.captions), label=sample.label)
-            for number, sample in self._index.first(count).items()
-        ]
-        return SearchAnswer(hits=hits)
+    def choices(self) -> Choices:
+        return Choices(folders=self._folders(), tags=list(self._index.tags()))
 
-    def search(self, request: SearchRequest) -> SearchAnswer:
-        picture = self._picture(request)
-        with nullcontext() if picture is None else self._decoding:
-            hits = self._index.search(request.text, image=picture, vector=request.vector, top=request.top)
-        results = [Result.model_validate(hit, from_attributes=True) for hit in hits]
-        return SearchAnswer(hits=results, notices=self._model.caveats([request.text]))
+    def browse(self, request: SearchRequest) -> SearchAnswer:
+        """The first pictures that pass the filters."""
+        return SearchAnswer(hits=as_results(self._index.browse(request.top, **_filters(request))))
 
-    def classify(self, request: ClassifyRequest) -> ClassifyAnswer:
-        picture = self._picture(request)
-        vector = self._given_vector(request.vector) if picture is None else self._encode(picture)
-        guesses = self._classifier(tuple(request.labels), tuple(request.templates)).rank(vector, request.top)
-        return ClassifyAnswer(guesses=guesses, notices=self._model.caveats([*request.labels, *request.templates]))
+    def search(self, request: SearchRequest, home: "Library | None" = None) -> SearchAnswer:
+        picture = self._picture(request, home)
+        with nullcontext() if picture is None else decoding:
+            hits = self._index.search(
+                request.text,
+                image=picture,
+                like=[] if request.vector is None else [(np.array(request.vector), PICTURE_WEIGHT)],
+                avoid=request.avoid,
+                marks=request.marks,
+                top=request.top,
+                **_filters(request),
+            )
+        return SearchAnswer(hits=as_results(hits), notices=hits.notices, good_match=hits.good_match)
 
-    def embed(self, request: EmbedRequest) -> EmbedAnswer:
-        return EmbedAnswer(
-            texts=self._model.encode_texts(request.texts).tolist(),
-            images=[self._encode(image).tolist() for image in request.images],
-            notices=self._model.caveats(request.texts),
-        )
+    def mark(self, request: MarkRequest) -> None:
+        self._index.mark(self._marked(request.query), self.hit(request.id), request.good)
 
-    def sample(self, picture_id: int) -> Sample:
-        if sample := self._index.sample(picture_id):
-            return sample
-        raise NoSuchPictureError(f"The index has no picture with the id {picture_id}; search again.")
+    def marks(self, query: str | int) -> dict[int, bool]:
+        return self._index.marks(self._marked(query))
 
-    def jpeg(self, rendition: Rendition) -> bytes:
-        with self._decoding:
-            return rendition.jpeg()
+    def duplicates(self) -> list[list[Hit]]:
+        """It can take minutes, in which others must not pile up and use all of the server's threads."""
+        if not self._comparing.acquire(blocking=False):
+            raise UserError("The search for duplicates is under way; open this tab again in a while.")
+        try:
+            return self._duplicates()
+        finally:
+            self._comparing.release()
 
-    def _picture(self, request: PictureRequest) -> bytes | Sample | None:
-        if sum(part is not None for part in (request.image, request.like, request.vector)) > 1:
-            raise UserError("There is more than one picture; give only one of image, like and vector.")
-        return request.image if request.like is None else self.sample(request.like)
-
-    def _given_vector(self, vector: list[float] | None) -> np.ndarray:
+    def classify(self, request: ClassifyRequest, home: "Library | None" = None) -> ClassifyAnswer:
+        picture, model = self._picture(request, home), self._index.model
+        source = (home or self).sample(picture.id) if isinstance(picture, Hit) else picture
+        vector = request.vector if source is None else self.encode(source)
         if vector is None:
             raise UserError("There is nothing to classify; give a picture.")
-        length = np.linalg.norm(vector)
-        if len(vector) != self._model.dimension or not 0 < length < np.inf:
-            raise UserError(f"The vector does not fit; give {self._model.dimension} numbers, not all zero.")
-        return np.divide(vector, length)
+        guesses = self._classifier(model, tuple(request.labels), tuple(request.templates)).rank(vector, request.top)
+        return ClassifyAnswer(guesses=guesses, notices=model.caveats([*request.labels, *request.templates]))
 
-    def _encode(self, picture: bytes | Sample) -> np.ndarray:
-        with self._decoding:
-            return self._model.encode_images([picture])[0]
+    def embed(self, request: EmbedRequest) -> EmbedAnswer:
+        model = self._index.model
+        return EmbedAnswer(
+            texts=model.encode_texts(request.texts).tolist() if request.texts else [],
+            images=[self.encode(image) for image in request.images],
+            notices=model.caveats(request.texts),
+        )
+
+    def encode(self, picture: bytes | Sample) -> list[float]:
+        with decoding:
+            return self._index.model.encode_images([picture])[0].tolist()
+
+    def hit(self, picture_id: int) -> Hit:
+        return _found(self._index.hit(picture_id), picture_id)
+
+    def sample(self, picture_id: int) -> Sample:
+        return _found(self._index.sample(picture_id), picture_id)
+
+    def _picture(self, request: PictureRequest, home: "Library | None") -> bytes | Hit | None:
+        if sum(part is not None for part in (request.image, request.like, request.vector)) > 1:
+            raise UserError("There is more than one picture; give only one of image, like and vector.")
+        return request.image if request.like is None else (home or self).hit(request.like)
+
+    def _marked(self, query: str | int) -> str | Hit:
+        return query if isinstance(query, str) else self.hit(query)
+
+    def _kept(self, compute: Callable[[], T]) -> Callable[[], T]:
+        """A function that computes again only once the index has changed."""
+        by_version = lru_cache(1)(lambda _: compute())
+        return lambda: by_version(self._index.version)
+
+
+class Libraries(list[Library]):
+    """What a server shows: one library, or two side by side."""
+
+    @property
+    def first(self) -> Library:
+        return self[0]
+
+    def named(self, name: str | None) -> Library:
+        for library in self:
+            if not name or name == library.name:
+                return library
+        raise UserError(f"There is no index named {name!r:.60} here; use {' or '.join(each.name for each in self)}.")
+
+
+def _classifier(model: Model, labels: tuple[str, ...], templates: tuple[str, ...]) -> Classifier:
+    return Classifier(labels, templates=templates, model=model)
+
+
+def _filters(request: SearchRequest) -> dict[str, Any]:
+    return {
+        "folder": request.folder and as_stored(request.folder),
+        **request.model_dump(mode="json", include={"since", "until", "tags"}),
+    }
+
+
+def _found(picture: T | None, picture_id: int) -> T:
+    if picture is None:
+        raise NoSuchPictureError(f"The index has no picture with the id {picture_id}; search again.")
+    return picture

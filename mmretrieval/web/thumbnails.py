@@ -2,19 +2,26 @@
 
 import hashlib
 import io
+import threading
 from dataclasses import dataclass
 from functools import lru_cache
 from typing import Literal, Self
 
-from mmretrieval.data.pictures import read_picture
+from mmretrieval.data.parallel import core_count
+from mmretrieval.data.pictures import PictureLike, read_picture
 from mmretrieval.data.sample import Location, Sample
 from mmretrieval.errors import UnreadableError, reason
 from mmretrieval.files import stamp
 
 Size = Literal["thumbnail", "large"]
 
-_LONGEST_SIDE: dict[Size, int] = {"thumbnail": 480, "large": 1920}
+# The shorter side that decoding keeps, and the longest that is served. At 300, an 8-megapixel JPEG is decoded at an
+# eighth of its size and needs no resizing, which halves the time.
+_SIDES: dict[Size, tuple[int, int]] = {"thumbnail": (300, 512), "large": (1200, 2048)}
 _THUMBNAILS_KEPT = 2_000
+
+decoding = threading.BoundedSemaphore(core_count())
+"""A decoded picture can take a gigabyte, and more of them at once than there are cores gains nothing."""
 
 
 @dataclass(frozen=True)
@@ -41,13 +48,18 @@ class Rendition:
         return _kept(self) if self.size == "thumbnail" else _render(self)
 
 
-def _render(rendition: Rendition) -> bytes:
-    side = _LONGEST_SIDE[rendition.size]
-    picture = read_picture(Sample(rendition.path, rendition.location), at_least=side * 2 // 3)
-    picture.thumbnail((side, side))
+def as_jpeg(source: PictureLike, size: Size) -> bytes:
+    at_least, at_most = _SIDES[size]
+    with decoding:
+        picture = read_picture(source, at_least=at_least)
+        picture.thumbnail((at_most, at_most))
     stream = io.BytesIO()
     picture.save(stream, "JPEG", quality=85)
     return stream.getvalue()
+
+
+def _render(rendition: Rendition) -> bytes:
+    return as_jpeg(Sample(rendition.path, rendition.location), rendition.size)
 
 
 # In memory, so that no copy of a private picture outlives the server.

@@ -16,6 +16,8 @@ EMBEDDINGS_FILE = "embeddings.npy"
 
 _TOKENS_AT_ONCE = 400
 """Enough to use each weight many times, and few enough for a layer's values to stay in the processor's cache."""
+_RUNS_TO_SETTLE = 8
+"""A process that runs so many texts is here for more than one search, and gains by a slower start."""
 
 
 def open_session(graph: Path, threads: int, *, packed: bool = True) -> onnxruntime.InferenceSession:
@@ -70,6 +72,7 @@ class CpuTextTower:
         return np.concatenate(vectors)[np.argsort(np.argsort(lengths, kind="stable"))]
 
     def _run(self, tokens: np.ndarray) -> np.ndarray:
-        if next(self._runs) == 2 and self._graph.exists():  # This process is here for more than one search.
+        if next(self._runs) == _RUNS_TO_SETTLE and self._graph.exists():
             self._session = open_session(self._graph, core_count())
+            self._tokenizer.settle()
         return self._session.run(None, {"input": self._embeddings[tokens].astype(np.float32)})[0]

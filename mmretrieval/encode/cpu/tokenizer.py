@@ -19,6 +19,7 @@ VOCABULARY_FILE = "vocabulary.sqlite"
 
 _SHORT = 300
 """Up to this many characters, building a tokenizer for just these texts takes about a millisecond."""
+_SMALL_FILE = 8_000_000
 _NO_PUNCTUATION = str.maketrans("", "", string.punctuation)
 
 
@@ -60,6 +61,11 @@ class Tokenizer:
             texts = [CLEANING[step](text) for text in texts]
         tokenizer = self._just_for(texts) or self._full
         return np.array([tokenizer.encode(text).ids for text in texts], dtype=np.int64)
+
+    def settle(self) -> None:
+        """Loads the whole vocabulary if that is quick. It saves each later text a few milliseconds."""
+        if len(self._full_file) < _SMALL_FILE:
+            _ = self._full
 
     def lengths(self, tokens: np.ndarray) -> np.ndarray:
         """The number of tokens in each row, up to and including its first end token."""

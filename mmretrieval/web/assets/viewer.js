@@ -1,50 +1,66 @@
-// Shows the chosen tile large. It is apart from the grid, so that new results do not disturb an open dialog.
+// Shows the chosen tile large. It steps through the tiles as they were when it opened, because a mark reorders them.
 
 const dialog = element.querySelector("dialog");
-const image = dialog.querySelector("img");
-const tiles = () => [...document.querySelectorAll(".tile")];
-const hitOf = (tile) => JSON.parse(tile.dataset.hit);
+const [image, votes, similar] = ["img", ".votes", ".similar"].map((selector) => dialog.querySelector(selector));
 
-let current = null;
+let [tiles, hits, place] = [[], [], 0];
 
-function show(tile) {
-  current = tile;
-  const { id, path, score, captions, label, copies } = hitOf(tile);
-  const fields = { caption: captions.join("\n"), label, score: score?.toFixed(3), path, copies: copies.join("\n") };
+function open(tile) {
+  tiles = [...tile.closest("section").querySelectorAll(".tile")];
+  hits = tiles.map((each) => ({
+    ...JSON.parse(each.dataset.hit),
+    index: each.dataset.index,
+    thumbnail: each.querySelector("img").src,
+    mark: each.parentElement.querySelector(".vote[aria-pressed=true]")?.ariaLabel,
+  }));
+  votes.hidden = !tile.closest(".markable");
+  show(tiles.indexOf(tile));
+  dialog.showModal();
+}
+
+function show(chosen) {
+  if (!hits[chosen]) return;
+  place = chosen;
+  const { id, index, thumbnail, path, score, taken, captions, label, tags, copies } = hits[place];
+  const date = taken && new Date(taken).toLocaleString([], { dateStyle: "long", timeStyle: "short" });
+  const lists = { caption: captions.join("\n"), tags: tags.join(", "), copies: copies.join("\n") };
+  const fields = { path, score: score?.toFixed(3), date, label, ...lists };
   for (const row of dialog.querySelectorAll("[data-field]")) {
     row.querySelector("dd").textContent = fields[row.dataset.field];
     row.hidden = !fields[row.dataset.field];
   }
+  const isCompared = tiles[place]?.closest(".compared");
+  similar.setAttribute("href", `?${new URLSearchParams({ like: id, ...(isCompared && { index }) })}`);
+  votes.dataset.id = id;
+  showMark();
   // The thumbnail is there at once, and stays until the large picture has arrived.
-  Object.assign(image, { src: tile.querySelector("img").src, alt: captions[0] ?? path });
-  const large = Object.assign(new Image(), { src: `api/pictures/${id}` });
-  large.onload = () => current === tile && (image.src = large.src);
-  if (!dialog.open) dialog.showModal();
+  Object.assign(image, { src: thumbnail, alt: captions[0] ?? path });
+  const large = Object.assign(new Image(), { src: thumbnail.replace("size=thumbnail", "size=large") });
+  large.onload = () => hits[place]?.thumbnail === thumbnail && (image.src = large.src);
 }
 
-function step(by) {
-  const neighbour = tiles()[tiles().indexOf(current) + by];
-  if (neighbour) show(neighbour);
+function showMark() {
+  for (const vote of votes.children) vote.ariaPressed = String(vote.ariaLabel === hits[place].mark);
 }
 
-function searchForSimilar() {
-  const address = new URL(location);
-  address.searchParams.delete("q");
-  address.searchParams.set("like", hitOf(current).id);
-  history.pushState(null, "", address);
-  current = tiles()[0];
-  window.dispatchEvent(new PopStateEvent("popstate"));
-  window.scrollTo(0, 0);
-}
-
-document.addEventListener("click", ({ target }) => target.closest(".tile") && show(target.closest(".tile")));
+document.addEventListener("click", ({ target }) => target.closest(".tile") && open(target.closest(".tile")));
+// On the window, so that the search form has read the button's state first.
+window.addEventListener("click", ({ target }) => {
+  const vote = target.closest("#viewer .vote");
+  if (!vote) return;
+  hits[place].mark = vote.ariaPressed === "true" ? null : vote.ariaLabel;
+  showMark();
+});
 window.addEventListener("popstate", () => dialog.close());
-dialog.addEventListener("close", () => current.focus());
-dialog.addEventListener("keydown", ({ key }) => {
-  if (key === "ArrowLeft" || key === "ArrowRight") step(key === "ArrowLeft" ? -1 : 1);
+dialog.addEventListener("close", () => tiles[place]?.focus());
+dialog.addEventListener("keydown", ({ key, ctrlKey, metaKey, altKey }) => {
+  if (ctrlKey || metaKey || altKey) return;
+  if (key === "ArrowLeft" || key === "ArrowRight") show(place + (key === "ArrowLeft" ? -1 : 1));
+  if (!votes.hidden) votes.querySelector(`[aria-keyshortcuts="${CSS.escape(key.toUpperCase())}"]`)?.click();
 });
 dialog.addEventListener("click", ({ target }) => {
-  if (target.dataset.step) step(Number(target.dataset.step));
-  else if (target.matches(".similar")) searchForSimilar();
-  else if (target === dialog || target.matches(".close")) dialog.close();
+  const button = target.closest("button, a") ?? target;
+  if (button.dataset.step) show(place + Number(button.dataset.step));
+  if (button === similar) place = 0;
+  if (button === dialog || button.matches(".close, .similar")) dialog.close();
 });
