@@ -88,8 +88,8 @@ class Model:
         """Each readable sample with its vector, in order and in bounded memory. A list gets a progress bar."""
         return readable(self._encode_each(samples, in_workers=True), skips)
 
-    def encode_texts(self, texts: Iterable[str]) -> np.ndarray:
-        """Texts to float32 unit vectors [n, dimension]. Logs a warning if the model cannot read all of them."""
+    def encode_texts(self, texts: Iterable[str], *, quiet: bool = False) -> np.ndarray:
+        """Texts to float32 unit vectors [n, dimension]. Logs their `caveats`, unless it is to be `quiet`."""
         if isinstance(texts, str):
             raise TypeError("encode_texts takes a list of texts; write [text] for one.")
         texts = list(texts)
@@ -100,7 +100,7 @@ class Model:
         many = len(texts) > tower.batch_size
         for rows in batched(progress("Texts", order, unit="texts") if many else order, tower.batch_size):
             vectors[rows] = tower(self._tokenize([texts[row] for row in rows]))
-        for caveat in self.caveats(texts):
+        for caveat in () if quiet else self.caveats(texts):
             log.warning("%s", caveat)
         return vectors
 
