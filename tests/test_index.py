@@ -1,7 +1,5 @@
 import os
 import shutil
-import sqlite3
-from contextlib import closing
 from pathlib import Path
 
 import numpy as np
@@ -9,10 +7,10 @@ import pyarrow.parquet
 import pytest
 import tiny
 from filelock import FileLock
+from libraries import clustered, write_vectors
 
 from mmretrieval import Index, UserError, embed, update_index
 from mmretrieval.data.pictures import read_picture
-from mmretrieval.index import writer
 
 
 @pytest.fixture
@@ -52,7 +50,8 @@ def test_meaningless_queries_are_refused(query, folder):
 
 def test_updating_embeds_only_new_content_and_readers_see_it(folder, photos, model):
     index = Index.open(folder)
-    assert update_index(photos, folder).embedded == 0
+    version = index.version
+    assert (update_index(photos, folder).embedded, index.version) == (0, version)
     (photos / "00.jpg").unlink()
     (photos / "01.jpg").rename(photos / os.fsdecode(b"moved \xe9.jpg"))
     tiny.picture(50).save(photos / "02.jpg")
@@ -65,7 +64,7 @@ def test_updating_embeds_only_new_content_and_readers_see_it(folder, photos, mod
 def test_copies_count_but_share_a_hit(folder, photos):
     shutil.copy(photos / "03.jpg", photos / "copy.jpg")
     report = update_index(photos, folder)
-    first, second = Index.open(folder).search(image=photos / "03.jpg", top=2)
+    first, second = Index.open(folder).search(image=read_picture(photos / "03.jpg"), top=2)
     assert (report.count, report.embedded) == (13, 0)
     assert (first.copies, second.copies) == ((str(photos / "copy.jpg"),), ())
 
@@ -100,7 +99,8 @@ def test_shards_join_other_sources_and_their_hits_are_queries(folder, tmp_path):
     shard = tiny.write_colour_shard(tmp_path / "colours.tar", 8)
     assert update_index(shard, folder).count == 20
     index = Index.open(folder)
-    [hit] = index.search(image=shard / "00002.jpg", top=1)
+    [hit] = index.search(image=tiny.picture(2, colour="blue"), top=1)
+    assert index.search(image=shard / "00002.jpg") == index.search(image=hit)
     assert (hit.path, hit.label, hit.captions[0]) == (f"{shard}/00002.jpg", "2", "a blue picture")
     assert read_picture(index.sample(hit.id)).size == (64, 48)
 
@@ -118,30 +118,18 @@ def test_an_index_outlives_its_models_folder_and_refuses_another(photos, tmp_pat
             use()
 
 
-@pytest.mark.parametrize("content", [None, b"", b"IxSQ garbage"])
-def test_the_faiss_file_is_only_derived(content, folder, photos):
-    before, file = Index.open(folder).search("red"), folder / "search.faiss"
-    whole = file.read_bytes()
-    file.unlink()
-    if content is not None:
-        file.write_bytes(content)
-    assert Index.open(folder).search("red") == before
-    update_index(photos, folder)
-    assert file.read_bytes() == whole
+def test_an_interrupted_run_keeps_its_work(photos, model, tmp_path):
+    heard = []
 
-
-def test_an_interrupted_run_keeps_its_work(photos, model, tmp_path, monkeypatch):
-    add = writer.Writer.add_vector
-
-    def interrupt(self, *vector):
-        if self.new_vectors == 5:
+    def interrupt(done, total):
+        heard.append((done, total, len(Index.open(tmp_path / "index")) <= done))
+        if done == 5:
             raise KeyboardInterrupt
-        add(self, *vector)
 
-    with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
-        patch.setattr(writer.Writer, "add_vector", interrupt)
-        update_index(photos, tmp_path / "index", model=model)
-    with (tmp_path / "index/vectors.f16").open("ab") as file:
+    with pytest.raises(KeyboardInterrupt):
+        update_index(photos, tmp_path / "index", model=model, on_progress=interrupt)
+    assert heard == [(done, 12, True) for done in range(6)]
+    with next(tmp_path.glob("index/*/vectors.f16")).open("ab") as file:
         file.write(b"half a row from a kill")
     assert len(Index.open(tmp_path / "index").search("red")) == 5
     assert update_index(photos, tmp_path / "index").embedded == 7
@@ -155,13 +143,28 @@ def test_unusable_folders_are_refused(folder, photos, model):
         update_index(photos, photos, model=model)
     with FileLock(folder / "writer.lock"), pytest.raises(UserError, match="Another run"):
         update_index(photos, folder)
-    with closing(sqlite3.connect(folder / "catalogue.sqlite")) as db:
-        db.execute("PRAGMA user_version = 99")
-    with pytest.raises(UserError, match="format 99"):
-        Index.open(folder)
-    (folder / "catalogue.sqlite").write_bytes(b"garbage" * 100)
-    with pytest.raises(UserError, match="Cannot read"):
-        Index.open(folder)
+
+
+@pytest.mark.parametrize(
+    ("file", "content", "message"),
+    [
+        ("*.json", b'{"format_version": 99}', "format 99"),
+        ("*.json", b"", "Cannot read"),
+        ("*.json", b'{"format_version": 1, "generation": "../other", "draft": null}', "names no generation"),
+        ("*/catalogue.sqlite", b"garbage" * 100, "Cannot read"),
+        ("*/catalogue.sqlite", None, "Cannot read"),
+        ("*/vectors.f16", b"short", "cut off"),
+        ("*/vectors.f16", None, "missing"),
+    ],
+)
+def test_damage_is_named_and_nothing_more_is_deleted(file, content, message, folder, photos):
+    damaged = next(folder.glob(file))
+    damaged.unlink() if content is None else damaged.write_bytes(content)
+    before = set(folder.glob("*/*"))
+    for use in (lambda: Index.open(folder), lambda: update_index(photos, folder)):
+        with pytest.raises(UserError, match=message):
+            use()
+    assert set(folder.glob("*/*")) == before
 
 
 def test_embedded_vectors_index_without_their_pictures(model, clip_folder, tmp_path):
@@ -221,20 +224,38 @@ def test_sources_pool_what_they_say_and_metadata_stays_json(folder, photos):
         '{"image": "photos/00.jpg", "text": "one", "width": NaN}\n{"image": "a\\u0000"}'
     )
     assert len(update_index([photos.parent / "rows.jsonl", photos], folder).skipped) == 1
-    [hit] = Index.open(folder).search(image=photos / "00.jpg", top=1)
+    [hit] = Index.open(folder).search(image=read_picture(photos / "00.jpg"), top=1)
     assert (hit.captions, hit.metadata) == (("one",), {"width": None})
 
 
-def test_reader(folder, photos, model):
-    from mmretrieval.index.filters import Filter
-    from mmretrieval.index.reader import Reader
-
-    reader, query = Reader(folder), model.encode_texts(["red"])[0]
-    found = reader.nearest(query, 3, filter=Filter(folder="photos"))
-    assert reader.nearest(query, 2, without=[found[0][1][0].digest]) == found[1:]
-    assert (
-        reader.nearest(query, 2, within=[])
-        == reader.nearest(query, 2, filter=Filter(since="2019", where={"label": "a"}))
-        == []
+def test_importing_again_follows_the_vectors_folder(model, tmp_path):
+    vectors, _ = clustered(8)
+    out, folder = write_vectors(tmp_path / "out", 300 * vectors[:6].astype(np.float64)), tmp_path / "index"
+    assert update_index(out, folder, model=model).count == 6
+    changed = np.array(
+        [300 * vectors[0].astype(np.float64), vectors[6], vectors[6], np.zeros(32), vectors[7], vectors[7]]
     )
-    assert reader.folders() == {str(photos): 12}
+    changed[4, 5] = np.nan
+    write_vectors(out, changed, image_path=[f"/pictures/{number}.jpg" for number in (0, 1, 9, 2, 3, 9)])
+    write_vectors(out, vectors[7:], part=1)
+    report = update_index(out, folder)
+    assert (report.count, report.embedded, report.removed) == (3, 1, 4)
+    assert sorted((Path(path).name, why[:10]) for path, why in report.skipped.items()) == [
+        *(("0.jpg", "an earlier"), ("2.jpg", "its vector"), ("3.jpg", "its vector"), ("9.jpg", "an earlier"))
+    ]
+    best, other = Index.open(folder).search(vector=vectors[6])
+    assert (best.path, best.copies, other.path) == ("/pictures/1.jpg", ("/pictures/9.jpg",), "/pictures/0.jpg")
+    assert (best.score, other.score) == pytest.approx((1, vectors[0] @ vectors[6]), abs=1e-3)
+
+
+def test_broken_vector_folders_are_refused(model, tmp_path):
+    vectors, _ = clustered(4)
+    for message, damage in {
+        "needs an image_path": lambda out: np.save(out / "img_emb/img_emb_0.npy", vectors[:3]),
+        "one row of numbers": lambda out: np.save(out / "img_emb/img_emb_0.npy", vectors.astype(str)),
+        "another model": lambda out: np.save(out / "img_emb/img_emb_0.npy", vectors[:, :8]),
+        "Cannot read the table": lambda out: (out / "metadata/metadata_0.parquet").write_text("no"),
+    }.items():
+        damage(out := write_vectors(tmp_path / "out", vectors))
+        with pytest.raises(UserError, match=message):
+            update_index(out, tmp_path / "index", model=model)

@@ -1,12 +1,16 @@
-"""`index` and `info`."""
+"""`index`, `info`, and the commands that look after an index."""
 
-from typing import Any
+from contextlib import closing
+from typing import TYPE_CHECKING, Any
 
 import click
 
 import mmretrieval
 from mmretrieval.cli import options
-from mmretrieval.cli.output import counted, print_json, print_table
+from mmretrieval.cli.output import counted, print_json, print_table, printable
+
+if TYPE_CHECKING:
+    from mmretrieval.index.report import IndexReport
 
 _SKIPS_SHOWN = 20
 
@@ -21,11 +25,44 @@ _SKIPS_SHOWN = 20
 @options.as_json
 def index(index: str, as_json: bool, **settings: Any) -> None:
     """Build an index, or bring it up to date."""
-    report = mmretrieval.update_index(index=index, **settings)
-    if as_json:
-        return print_json(report)
-    changes = f"{report.embedded:,} embedded, {report.removed:,} removed, {len(report.skipped):,} skipped"
-    return print(f"{index} holds {counted(report.count, 'picture')}: {changes}.")
+    _print_report(index, mmretrieval.update_index(index=index, **settings), as_json)
+
+
+@click.command("change-model")
+@options.index
+@click.option("--model", metavar="NAME", required=True, help=options.MODEL_HELP)
+@click.option("--prune", is_flag=True, help="Drop pictures that cannot be read any more, however many they are.")
+@options.device
+@options.exact
+@options.as_json
+def change_model(index: str, as_json: bool, **settings: Any) -> None:
+    """Embed an index's pictures with another model.
+
+    Searches use the old model until all are done. If it is interrupted, the same command carries on.
+    """
+    from mmretrieval.index import rewrite
+
+    _print_report(index, rewrite.change_model(index, **settings), as_json)
+
+
+@click.command()
+@click.argument("old")
+@click.argument("new")
+@options.index
+def relocate(index: str, old: str, new: str) -> None:
+    """Tell an index that the folder OLD is now at NEW."""
+    from mmretrieval.index.relocate import relocate_index
+
+    print(f"{index} now finds {counted(relocate_index(index, old, new), 'picture')} in {printable(new)}.")
+
+
+@click.command()
+@options.index
+def compact(index: str) -> None:
+    """Erase the vectors of pictures that have left an index."""
+    from mmretrieval.index.rewrite import compact_index
+
+    print(f"Erased {counted(compact_index(index), 'unused vector')} from {index}.")
 
 
 @click.command()
@@ -33,16 +70,18 @@ def index(index: str, as_json: bool, **settings: Any) -> None:
 @options.as_json
 def info(index: str, as_json: bool) -> None:
     """Describe an index."""
-    with mmretrieval.Index.open(index) as opened:
-        facts = opened.info()
+    from mmretrieval.index.reader import Reader
+
+    with closing(Reader(index)) as reader:
+        facts = reader.describe()
     if as_json:
         return print_json(facts)
-    skipped = facts["skipped"]
+    skipped, unused = facts["skipped"], facts["unused_vectors"]
     rows = [
         ["pictures", f"{facts['count']:,}"],
         ["model", f"{facts['model']} ({facts['dimension']} dimensions, fingerprint {facts['fingerprint'][:12]})"],
-        ["size", f"{facts['size'] / 1e6:,.1f} MB"],
-        ["search", f"{facts['kind']}, recall {facts['recall']:.2f}"],
+        ["size", f"{facts['size'] / 1e6:,.1f} MB" + (f", with {counted(unused, 'unused vector')}" if unused else "")],
+        ["search", _how_searched(facts)],
         *(["source", source] for source in facts["sources"]),
         ["skipped", f"{len(skipped):,}" + (" (--json lists all)" if len(skipped) > _SKIPS_SHOWN else "")],
         *(["", f"{skip['path']}: {skip['reason']}"] for skip in skipped[:_SKIPS_SHOWN]),
@@ -50,4 +89,19 @@ def info(index: str, as_json: bool) -> None:
     return print_table(None, rows)
 
 
-COMMANDS = (index, info)
+def _how_searched(facts: dict[str, Any]) -> str:
+    if facts["kind"] == "exact":
+        return "exact, recall 1"
+    return (
+        f"{facts['kind']}, recall@10 {facts['text_recall']:.3f} for text and {facts['picture_recall']:.3f} for pictures"
+    )
+
+
+def _print_report(index: str, report: "IndexReport", as_json: bool) -> None:
+    if as_json:
+        return print_json(report)
+    changes = f"{report.embedded:,} embedded, {report.removed:,} removed, {len(report.skipped):,} skipped"
+    return print(f"{index} holds {counted(report.count, 'picture')}: {changes}.")
+
+
+COMMANDS = (index, info, change_model, relocate, compact)

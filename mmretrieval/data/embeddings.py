@@ -2,17 +2,18 @@
 
 import json
 from collections.abc import Iterator
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
 from mmretrieval.data.sample import Location, Sample, as_captions
-from mmretrieval.data.tables import read_rows
 from mmretrieval.errors import UserError, reason
 
 FORMAT_VERSION = 1
 _MODEL_FILE = "mmretrieval.json"
+_ROWS_AT_ONCE = 8192
 
 
 def is_embeddings(folder: Path) -> bool:
@@ -53,28 +54,65 @@ def require_model(folder: Path, name: str, fingerprint: str, dimension: int) -> 
         raise UserError(f"The vectors in {folder} were made with {maker}, not with {name}; index them with that one.")
 
 
-def read_parts(folder: Path) -> Iterator[tuple[list[Sample], np.ndarray]]:
-    """Each part's samples, with its picture vectors [n, dimension]."""
+def count(folder: Path) -> int:
+    return sum(len(vectors) for _, vectors in _picture_vectors(folder))
+
+
+def read_blocks(folder: Path) -> Iterator[tuple[list[Sample], np.ndarray]]:
+    """Some thousand samples at a time, with their picture vectors [n, dimension]."""
     for file, vectors in _picture_vectors(folder):
-        table = folder / "metadata" / f"metadata_{file.stem.rpartition('_')[2]}.parquet"
-        rows = read_rows(table)
-        if len(rows) != len(vectors) or not all(row.get("image_path") for row in rows):
-            raise UserError(f"{table} needs an image_path for each of the vectors in {file}; write both again.")
-        yield [_sample(row) for row in rows], vectors
+        start = 0
+        for rows in _read_metadata(folder, file, len(vectors)):
+            yield [_sample(row) for row in rows], vectors[start : start + len(rows)]
+            start += len(rows)
+
+
+def some_text_vectors(folder: Path, count: int, dimension: int) -> np.ndarray:
+    """Up to `count` different captions' vectors from the first part, as float32 unit rows."""
+    for file in sorted((folder / "text_emb").glob("[!.]*.npy"))[:1]:
+        with suppress(UserError):  # Nothing depends on them.
+            vectors = _load(file)
+            if vectors.shape[1] == dimension:
+                some = np.unique(vectors[:: max(1, len(vectors) // count)][:count].astype(np.float32), axis=0)
+                lengths = np.linalg.norm(some, axis=1, keepdims=True)
+                usable = (np.isfinite(lengths) & (lengths > 0)).ravel()
+                return some[usable] / lengths[usable]
+    return np.empty((0, dimension), np.float32)
+
+
+def _read_metadata(folder: Path, vectors_file: Path, count: int) -> Iterator[list[dict[str, Any]]]:
+    import pyarrow.parquet
+
+    table = folder / "metadata" / f"metadata_{vectors_file.stem.rpartition('_')[2]}.parquet"
+    mismatch = UserError(f"{table} needs an image_path for each of the vectors in {vectors_file}; write both again.")
+    try:
+        with pyarrow.parquet.ParquetFile(table) as reader:
+            if reader.metadata.num_rows != count:
+                raise mismatch
+            for batch in reader.iter_batches(_ROWS_AT_ONCE):
+                rows = batch.to_pylist()
+                if any(row.get("image_path") in (None, "") for row in rows):
+                    raise mismatch
+                yield rows
+    except (OSError, pyarrow.ArrowException) as error:
+        raise UserError(f"Cannot read the table {table} ({reason(error)}); write it again.") from error
 
 
 def _picture_vectors(folder: Path) -> Iterator[tuple[Path, np.ndarray]]:
     files = sorted((folder / "img_emb").glob("[!.]*.npy"))
     if not files:
         raise UserError(f"There are no vectors in {folder / 'img_emb'}; write them with mmretrieval embed.")
-    for file in files:
-        try:
-            vectors = np.load(file, mmap_mode="r", allow_pickle=False)
-            if vectors.ndim != 2:
-                raise ValueError("they are not one row a picture")
-        except (OSError, ValueError, EOFError) as error:
-            raise UserError(f"Cannot read the vectors in {file} ({reason(error)}); write them again.") from error
-        yield file, vectors
+    return ((file, _load(file)) for file in files)
+
+
+def _load(file: Path) -> np.ndarray:
+    try:
+        vectors = np.load(file, mmap_mode="r", allow_pickle=False)
+        if vectors.ndim != 2 or vectors.dtype.kind not in "fi":
+            raise ValueError("they are not one row of numbers a picture")
+    except (OSError, ValueError, EOFError) as error:
+        raise UserError(f"Cannot read the vectors in {file} ({reason(error)}); write them again.") from error
+    return np.asarray(vectors)
 
 
 def _record(folder: Path) -> dict[str, str]:
@@ -86,5 +124,5 @@ def _record(folder: Path) -> dict[str, str]:
 
 
 def _sample(row: dict[str, Any]) -> Sample:
-    path, captions = str(row.pop("image_path")), as_captions(row.pop("caption", None))
-    return Sample(path, Location(path), captions, metadata=row)
+    path, caption = str(row.pop("image_path")), row.pop("caption", None)
+    return Sample(path, Location(path), as_captions(caption) if caption else (), metadata=row)

@@ -7,11 +7,12 @@ from collections.abc import Iterator
 from dataclasses import replace
 from pathlib import Path
 
-from mmretrieval.data.formats import UNSUPPORTED_SUFFIXES, is_litter, is_picture, is_shard, is_table
+from mmretrieval.data.formats import UNSUPPORTED_SUFFIXES, is_litter, is_picture, is_shard, is_table, without_raw_twins
 from mmretrieval.data.listings import read_listing
 from mmretrieval.data.sample import Location, Sample, Skips, pool
-from mmretrieval.data.shards import MAX_FIELD_BYTES, read_shard
-from mmretrieval.data.text import decode, lines
+from mmretrieval.data.shard_lists import read_shards
+from mmretrieval.data.shards import MAX_FIELD_BYTES
+from mmretrieval.data.text import decode, lines, tidy
 from mmretrieval.errors import UserError, reason
 
 log = logging.getLogger(__name__)
@@ -22,7 +23,7 @@ _LISTINGS = ("captions", "metadata.csv", "metadata.tsv", "metadata.jsonl", "meta
 
 def read_folder(folder: Path, skips: Skips) -> Iterator[Sample]:
     files = _walk(folder, skips)
-    pictures, shards = list(filter(is_picture, files)), list(filter(is_shard, files))
+    pictures, shards = without_raw_twins(list(filter(is_picture, files))), list(filter(is_shard, files))
     if not pictures or (folder / SIZES_FILE).exists():
         yield from _read_shards(folder, shards, skips)
     else:
@@ -31,7 +32,7 @@ def read_folder(folder: Path, skips: Skips) -> Iterator[Sample]:
     stems = {picture.rpartition(".")[0] for picture in pictures}
     for file in files:
         if file.lower().endswith(UNSUPPORTED_SUFFIXES) and file.rpartition(".")[0] not in stems:
-            skips.add(file, "camera RAW and JPEG XL files cannot be read")
+            skips.add(file, "JPEG XL files cannot be read")
     if pictures:
         yield from _read_pictures(folder, pictures, files, skips)
 
@@ -43,33 +44,36 @@ def _read_shards(folder: Path, shards: list[str], skips: Skips) -> Iterator[Samp
         if not top:
             raise UserError(f"{folder} has shards only in its subfolders; name the one you mean, such as {deeper}.")
         log.info("Shards in subfolders, such as %s, are read only if they are named.", deeper)
-    for shard in top:
-        yield from read_shard(shard, skips)
+    yield from read_shards(top, skips)
 
 
 def _read_pictures(folder: Path, pictures: list[str], files: list[str], skips: Skips) -> Iterator[Sample]:
     listed = _listed(files, skips)
     caption_files = {file[:-4]: file for file in files if file.lower().endswith(".txt")}
     for picture, label in zip(pictures, _labels(folder, pictures), strict=True):
-        sample = picture_sample(picture, caption_files.get(picture.rpartition(".")[0]), skips)
-        if row := listed.pop(_composed(picture), None):
-            sample = sample.merged(row)
-        yield replace(sample, label=label) if label and not sample.label else sample
+        captions = _captions(caption_files.get(picture.rpartition(".")[0]), skips) if caption_files else ()
+        if listed and (row := listed.pop(_composed(picture), None)):
+            yield Sample(picture, Location(picture), captions, row.label or label).merged(row)
+        else:
+            yield Sample(picture, Location(picture), captions, label)
     for path in listed:
         skips.add(path, "a table in the folder lists it, but the folder has no such picture")
 
 
 def picture_sample(picture: str, caption_file: str | None, skips: Skips) -> Sample:
     """A loose picture, with the captions in its `.txt` file."""
-    captions: tuple[str, ...] = ()
-    if caption_file:
+    return Sample(picture, Location(picture), _captions(caption_file, skips))
+
+
+def _captions(file: str | None, skips: Skips) -> tuple[str, ...]:
+    if file:
         try:
-            if Path(caption_file).stat().st_size > MAX_FIELD_BYTES:
+            if Path(file).stat().st_size > MAX_FIELD_BYTES:
                 raise ValueError(f"it is larger than the limit of {MAX_FIELD_BYTES >> 20} MiB for captions")
-            captions = lines(decode(Path(caption_file).read_bytes()))
+            return lines(decode(Path(file).read_bytes()))
         except (OSError, ValueError) as error:
-            skips.add(caption_file, reason(error))
-    return Sample(picture, Location(picture), captions)
+            skips.add(file, reason(error))
+    return ()
 
 
 def _walk(folder: Path, skips: Skips) -> list[str]:
@@ -109,6 +113,6 @@ def _composed(path: str) -> str:
 def _labels(folder: Path, pictures: list[str]) -> list[str | None]:
     """Each picture's top subfolder, unless all share one, which then tells nothing apart."""
     start = len(os.path.join(folder, ""))  # noqa: PTH118
-    tops = [picture[start:].partition(os.sep) for picture in pictures]
-    labels = [top if separator else None for top, separator, _ in tops]
-    return labels if len(set(labels)) > 1 else [None] * len(labels)
+    tops = [picture[start : picture.find(os.sep, start) + 1] for picture in pictures]
+    labels = {top: tidy(top.removesuffix(os.sep)) or None for top in set(tops)}
+    return [labels[top] for top in tops] if len(set(labels.values())) > 1 else [None] * len(tops)

@@ -3,45 +3,46 @@
 import json
 import os
 import sqlite3
-import threading
 from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
-from contextlib import closing, contextmanager
+from contextlib import closing
 from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
 
-from mmretrieval.data.parallel import batched
 from mmretrieval.data.sample import Location, Sample
-from mmretrieval.errors import UserError, reason
-from mmretrieval.index.filters import Condition
+from mmretrieval.index.database import Database
+from mmretrieval.index.filters import Condition, below
 
-FORMAT_VERSION = 1
-READY_MADE = "vector "
-"""How the stamp of a picture starts whose vector was imported, and whose file need not exist."""
+READY_MADE = "vector"
+"""The stamp of a picture whose vector was imported, and whose file need not exist."""
 
 # Paths are BLOBs, because file names need not be valid text.
-_SCHEMA = f"""
-PRAGMA user_version = {FORMAT_VERSION};
+_SCHEMA = """
+BEGIN;
 CREATE TABLE settings (name TEXT PRIMARY KEY, value);
 CREATE TABLE vectors (row INTEGER PRIMARY KEY, digest BLOB NOT NULL UNIQUE);
 CREATE TABLE pictures (
     id INTEGER PRIMARY KEY AUTOINCREMENT, path BLOB NOT NULL UNIQUE, source BLOB NOT NULL,
     row INTEGER NOT NULL REFERENCES vectors, stamp TEXT NOT NULL,
-    file BLOB NOT NULL, offset INTEGER, size INTEGER, taken TEXT, details TEXT NOT NULL
+    file BLOB, offset INTEGER, size INTEGER, taken TEXT, details TEXT NOT NULL
 );
 CREATE INDEX pictures_by_row ON pictures (row);
 CREATE INDEX pictures_by_source ON pictures (source);
 CREATE TABLE skipped (path BLOB PRIMARY KEY, source BLOB NOT NULL, reason TEXT NOT NULL);
 """
-_ENTRY = "SELECT id, row, digest, taken, path, file, offset, size, details FROM pictures JOIN vectors USING (row)"
-_VALUES_AT_ONCE = 10_000
+_ENTRY = (
+    "SELECT id, row, digest, taken, stamp, path, file, offset, size, details FROM pictures JOIN vectors USING (row)"
+)
+_IDS_AT_ONCE = 50_000
 _ANY = Condition()
+_as_json = json.JSONEncoder(default=str).encode
 
 
 class Entry(NamedTuple):
     id: int
+    """It lasts until the file changes, and is never used again."""
     row: int
     """Its vector's position. Copies of one file share it."""
     sample: Sample
@@ -49,6 +50,8 @@ class Entry(NamedTuple):
     """The same for copies, and after a move, a compaction or a model change."""
     taken: str | None
     """The camera's local time, as `2019-06-30T14:05:00`."""
+    stamp: str
+    """Its file's size and times when it was indexed."""
 
 
 class Addition(NamedTuple):
@@ -56,31 +59,21 @@ class Addition(NamedTuple):
     source: str
     stamp: str
     digest: bytes
-    taken: str | None = None
+    taken: str | None
 
 
 def details(sample: Sample) -> str:
+    if not (sample.captions or sample.label or sample.metadata):
+        return "{}"
     fields = {"captions": sample.captions, "label": sample.label, "metadata": sample.metadata}
-    present = {name: value for name, value in fields.items() if value}
-    text = json.dumps(present, default=str) if present else "{}"
+    text = _as_json({name: value for name, value in fields.items() if value})
     if "NaN" in text or "Infinity" in text:  # Neither is JSON, and SQLite refuses both.
-        return json.dumps(json.loads(text, parse_constant=lambda _: None))
+        return _as_json(json.loads(text, parse_constant=lambda _: None))
     return text
 
 
-class Catalogue:
+class Catalogue(Database):
     """Any thread may read. Each method that writes is one transaction."""
-
-    def __init__(self, file: Path) -> None:
-        self._file = file
-        self._turn = threading.Lock()
-        self._db = sqlite3.connect(f"{file.as_uri()}?mode=rw", uri=True, timeout=60, check_same_thread=False)
-        [(version,)] = self._query("PRAGMA user_version")
-        if version > FORMAT_VERSION:
-            raise UserError(
-                f"The index {file.parent} has format {version}, which is newer than this mmretrieval; upgrade it."
-            )
-        self.settings: dict[str, Any] = dict(self._query("SELECT name, value FROM settings"))
 
     @staticmethod
     def create(file: Path, settings: dict[str, Any]) -> None:
@@ -88,145 +81,137 @@ class Catalogue:
             db.executescript(_SCHEMA)
             db.executemany("INSERT INTO settings VALUES (?, ?)", {**settings, "revision": 0}.items())
 
-    def close(self) -> None:
-        self._db.close()
-
-    def picture_count(self) -> int:
-        return self._query("SELECT count(*) FROM pictures")[0][0]
+    def picture_count(self, source: str | None = None) -> int:
+        if source:
+            return self.query("SELECT count(*) FROM pictures WHERE source = ?", os.fsencode(source))[0][0]
+        return self.query("SELECT count(*) FROM pictures")[0][0]
 
     def vector_count(self) -> int:
-        return self._query("SELECT coalesce(max(row) + 1, 0) FROM vectors")[0][0]
+        return self.query("SELECT coalesce(max(row) + 1, 0) FROM vectors")[0][0]
 
-    def has_vector(self, digest: bytes) -> bool:
-        return bool(self._query("SELECT 1 FROM vectors WHERE digest = ?", digest))
+    def unused_count(self) -> int:
+        """How many vectors belong to no picture any more."""
+        return self.vector_count() - self.query("SELECT count(DISTINCT row) FROM pictures")[0][0]
+
+    def last_id(self) -> int:
+        return self.query("SELECT coalesce(max(id), 0) FROM pictures")[0][0]
 
     def sources(self) -> list[str]:
-        return [os.fsdecode(source) for (source,) in self._query("SELECT DISTINCT source FROM pictures")]
+        return [os.fsdecode(source) for (source,) in self.query("SELECT DISTINCT source FROM pictures")]
 
     def skipped(self) -> dict[str, str]:
-        return {os.fsdecode(path): why for path, why in self._query("SELECT path, reason FROM skipped ORDER BY path")}
+        return {os.fsdecode(path): why for path, why in self.query("SELECT path, reason FROM skipped ORDER BY path")}
 
     def by_id(self, picture_id: int) -> Entry | None:
-        return next(iter(self._entries("id = ?", picture_id)), None) if 0 <= picture_id < 1 << 63 else None
+        return next(iter(self.entries("id = ?", picture_id)), None) if 0 <= picture_id < 1 << 63 else None
 
     def by_path(self, path: str) -> Entry | None:
-        return next(iter(self._entries("path = ?", os.fsencode(path))), None)
+        return next(iter(self.entries("path = ?", os.fsencode(path))), None)
 
     def by_rows(self, rows: Sequence[int], condition: Condition = _ANY) -> list[Entry]:
-        """The pictures that have these vectors, oldest entry first."""
+        """The pictures that have these vectors and meet the condition, oldest entry first."""
         ids = "SELECT id FROM pictures WHERE row IN (SELECT value FROM json_each(?))"
-        return self._entries(f"id IN ({ids}) AND {condition.sql} ORDER BY id", json.dumps(rows), *condition.values)
+        return self.entries(f"id IN ({ids}) AND {condition.sql} ORDER BY id", json.dumps(rows), *condition.values)
 
     def by_digests(self, digests: Iterable[bytes]) -> list[Entry]:
         return self.by_rows(list(self.rows_of(digests).values()))
 
+    def first(self, count: int) -> list[Entry]:
+        return self.entries("1 ORDER BY id LIMIT ?", count)
+
     def rows_of(self, digests: Iterable[bytes]) -> dict[bytes, int]:
         """The row of each digest that has a vector."""
-        rows: dict[bytes, int] = {}
-        for some in batched(digests, _VALUES_AT_ONCE):
-            marks = ",".join("?" * len(some))
-            rows.update(self._query(f"SELECT digest, row FROM vectors WHERE digest IN ({marks})", *some))
-        return rows
-
-    def row_mask(self, condition: Condition, count: int) -> np.ndarray:
-        """bool [count]: whether a picture that meets the condition has each of the first vectors."""
-        statement = f"SELECT group_concat(row) FROM pictures WHERE {condition.sql}"
-        rows = np.fromstring(self._query(statement, *condition.values)[0][0] or "", np.int64, sep=",")
-        mask = np.zeros(count, bool)
-        mask[rows[rows < count]] = True
-        return mask
+        return dict(self.query_each("SELECT digest, row FROM vectors WHERE digest IN ({})", digests))
 
     def copied_rows(self) -> list[int]:
         """The rows that several pictures share."""
-        return [row for (row,) in self._query("SELECT row FROM pictures GROUP BY row HAVING count(*) > 1")]
+        return [row for (row,) in self.query("SELECT row FROM pictures GROUP BY row HAVING count(*) > 1")]
+
+    def numbers(self, column: str, condition: Condition = _ANY) -> np.ndarray:
+        """The `id` or `row` of each picture that meets the condition, fetched without a Python object for each."""
+        texts = (text for (text,) in self._scan(f"group_concat({column})", condition) if text)
+        return np.concatenate([np.empty(0, np.int64), *(np.fromstring(text, np.int64, sep=",") for text in texts)])
+
+    def row_mask(self, condition: Condition, count: int) -> np.ndarray:
+        """bool [count]: whether a picture that meets the condition has each of the first vectors."""
+        rows, mask = self.numbers("row", condition), np.zeros(count, bool)
+        mask[rows[rows < count]] = True
+        return mask
 
     def folder_counts(self) -> Counter[str]:
-        return Counter(os.fsdecode(path).rpartition(os.sep)[0] for (path,) in self._query("SELECT path FROM pictures"))
-
-    def revision(self) -> int:
-        return self._query("SELECT value FROM settings WHERE name = 'revision'")[0][0]
-
-    @contextmanager
-    def _transaction(self) -> Iterator[None]:
-        with self._turn, self._db:
-            before = self._db.total_changes
-            yield
-            if self._db.total_changes > before:
-                self._db.execute("UPDATE settings SET value = value + 1 WHERE name = 'revision'")
-
-    def first(self, count: int) -> list[Entry]:
-        return self._entries("1 ORDER BY id LIMIT ?", count)
+        separator = os.fsencode(os.sep)
+        counts = Counter(path.rpartition(separator)[0] for (path,) in self._scan("path"))
+        return Counter({os.fsdecode(folder): count for folder, count in counts.items()})
 
     def states(self, source: str) -> dict[str, tuple[str, str]]:
         """The stamp and the details of each picture that came from this source."""
-        rows = self._query("SELECT path, stamp, details FROM pictures WHERE source = ?", os.fsencode(source))
+        rows = self.query("SELECT path, stamp, details FROM pictures WHERE source = ?", os.fsencode(source))
         return {os.fsdecode(path): (stamp, text) for path, stamp, text in rows}
 
     def related_to(self, source: str) -> list[Entry]:
         """Other sources' files that lie below this one, or that are copies of its pictures."""
-        name, below = os.fsencode(source), os.fsencode(source + os.sep)
+        name, inside = os.fsencode(source), below(source)
+        if not self.query("SELECT 1 FROM pictures WHERE source < ?1 OR source > ?1 LIMIT 1", name):
+            return []
         ids = (
-            "SELECT id FROM pictures WHERE path BETWEEN ?2 AND ?3 "
-            "UNION SELECT id FROM pictures WHERE row IN (SELECT row FROM pictures WHERE source = ?1)"
+            f"SELECT id FROM pictures WHERE {inside.sql} "
+            "UNION SELECT id FROM pictures WHERE row IN (SELECT row FROM pictures WHERE source = ?)"
         )
-        return self._entries(
-            f"source != ?1 AND stamp NOT LIKE '{READY_MADE}%' AND id IN ({ids})", name, below, below + b"\xff" * 2
-        )
+        return self.entries(f"source != ? AND stamp != ? AND id IN ({ids})", name, READY_MADE, *inside.values, name)
 
     def count_lost(self, paths: Iterable[str]) -> int:
         """How many vectors no picture would have any more without these. A file that only moved is not lost."""
-        gone = {entry.id: entry.row for entry in map(self.by_path, paths) if entry}
+        gone = dict(self.query_each("SELECT id, row FROM pictures WHERE path IN ({})", map(os.fsencode, paths)))
         rows = set(gone.values())
-        return len(rows - {entry.row for entry in self.by_rows(list(rows)) if entry.id not in gone})
+        users = self.query_each("SELECT id, row FROM pictures WHERE row IN ({})", rows)
+        return len(rows - {row for picture_id, row in users if picture_id not in gone})
+
+    def entries(self, condition: str, *values: object) -> list[Entry]:
+        return [_entry(*columns) for columns in self.query(f"{_ENTRY} WHERE {condition}", *values)]
 
     def add(self, first_row: int, digests: Sequence[bytes], additions: Sequence[Addition]) -> None:
         """Records new vectors, stored from `first_row` on, and pictures whose vectors are now known."""
-        pictures = []
-        for sample, source, stamp, digest, taken in additions:
-            file, offset, size = sample.location
-            pictures.append(
-                (*map(os.fsencode, (sample.path, source, file)), offset, size, stamp, taken, details(sample), digest)
-            )
-        with self._transaction():
-            self._db.executemany("INSERT INTO vectors VALUES (?, ?)", enumerate(digests, first_row))
-            self._db.executemany(
-                "INSERT OR REPLACE INTO pictures (path, source, file, offset, size, stamp, taken, details, row) "
-                "VALUES (?, ?, ?, ?, ?, ?, ?, ?, (SELECT row FROM vectors WHERE digest = ?))",
-                pictures,
+        rows = {digest: row for row, digest in enumerate(digests, first_row)}
+        rows |= self.rows_of(addition.digest for addition in additions if addition.digest not in rows)
+        with self.transaction() as db:
+            db.executemany("INSERT INTO vectors VALUES (?, ?)", enumerate(digests, first_row))
+            db.executemany(
+                "INSERT OR REPLACE INTO pictures (path, source, row, stamp, file, offset, size, taken, details) "
+                "VALUES (?, ?, ?, ?, ?, ?, ?, ?, ?)",
+                (_columns(addition, rows[addition.digest]) for addition in additions),
             )
 
     def remove(self, paths: Iterable[str]) -> None:
-        with self._transaction():
-            self._db.executemany("DELETE FROM pictures WHERE path = ?", ((os.fsencode(path),) for path in paths))
+        with self.transaction() as db:
+            db.executemany("DELETE FROM pictures WHERE path = ?", ((os.fsencode(path),) for path in paths))
 
     def set_skipped(self, sources: Iterable[str], skipped: Iterable[tuple[str, str, str]]) -> None:
         """Replaces what these sources had skipped with rows of (path, source, reason)."""
-        rows = (
+        rows = {
             (os.fsencode(path), os.fsencode(source), why.encode(errors="replace").decode())
             for path, source, why in skipped
-        )
-        with self._transaction():
-            self._db.executemany("DELETE FROM skipped WHERE source = ?", ((os.fsencode(name),) for name in sources))
-            self._db.executemany("INSERT OR REPLACE INTO skipped VALUES (?, ?, ?)", rows)
+        }
+        before = set(self.query_each("SELECT * FROM skipped WHERE source IN ({})", map(os.fsencode, sources)))
+        with self.transaction() as db:
+            db.executemany("DELETE FROM skipped WHERE path = ?", (row[:1] for row in before - rows))
+            db.executemany("INSERT OR REPLACE INTO skipped VALUES (?, ?, ?)", rows - before)
 
-    def _entries(self, condition: str, *values: object) -> list[Entry]:
-        entries = []
-        for picture_id, row, digest, taken, path, file, offset, size, text in self._query(
-            f"{_ENTRY} WHERE {condition}", *values
-        ):
-            fields = json.loads(text)
-            location = Location(os.fsdecode(file), offset, size)
-            captions = tuple(fields.pop("captions", ()))
-            entries.append(
-                Entry(picture_id, row, Sample(os.fsdecode(path), location, captions, **fields), digest, taken)
-            )
-        return entries
+    def _scan(self, columns: str, condition: Condition = _ANY) -> Iterator[Any]:
+        """Goes through the pictures in steps, between which other threads and the writer get their turn."""
+        statement = f"SELECT {columns} FROM pictures NOT INDEXED WHERE id >= ? AND id < ? AND {condition.sql}"
+        for start in range(0, self.last_id() + 1, _IDS_AT_ONCE):
+            yield from self.query(statement, start, start + _IDS_AT_ONCE, *condition.values)
 
-    def _query(self, statement: str, *values: object) -> list[Any]:
-        try:
-            with self._turn:
-                return self._db.execute(statement, values).fetchall()
-        except sqlite3.DatabaseError as error:
-            raise UserError(
-                f"Cannot read {self._file} ({reason(error)}); restore the index, or build a new one."
-            ) from error
+
+def _columns(addition: Addition, row: int) -> tuple[object, ...]:
+    sample, source, stamp, _, taken = addition
+    file, offset, size = sample.location
+    other_file = None if file == sample.path else os.fsencode(file)
+    return os.fsencode(sample.path), os.fsencode(source), row, stamp, other_file, offset, size, taken, details(sample)
+
+
+def _entry(picture_id: int, row: int, digest: bytes, taken: str | None, stamp: str, *columns: Any) -> Entry:
+    path, file, offset, size, text = columns
+    fields = json.loads(text)
+    location, captions = Location(os.fsdecode(file or path), offset, size), tuple(fields.pop("captions", ()))
+    return Entry(picture_id, row, Sample(os.fsdecode(path), location, captions, **fields), digest, taken, stamp)

@@ -5,15 +5,29 @@ import re
 from contextlib import suppress
 from datetime import datetime
 
-from PIL import ExifTags, Image
-
-from mmretrieval.data.pictures import FORMATS
+from mmretrieval.data.sample import Sample
+from mmretrieval.data.storage import digest_of, read_bytes
 
 _MOMENT = re.compile(r"\s*(\d{4})[-:/](\d\d)[-:/](\d\d)(?:[ T](\d\d):(\d\d)(?::(\d\d))?)?")
 
 
+def identify(sample: Sample) -> tuple[bytes, str | None]:
+    """A picture's digest and date, from one reading of its file."""
+    data = read_bytes(sample)
+    return digest_of(data), stated_date(sample) or date_taken(data)
+
+
+def stated_date(sample: Sample) -> str | None:
+    """The field `taken` of a table or shard, which can date a scan, or a picture that has lost its EXIF."""
+    return as_date_time(sample.value("taken")) if sample.metadata else None
+
+
 def date_taken(data: bytes) -> str | None:
     """The camera's local time as `2019-06-30T14:05:00`, from the EXIF of a picture's file."""
+    from PIL import ExifTags, Image
+
+    from mmretrieval.data.pictures import FORMATS
+
     # Parsers raise nearly every kind of exception on broken metadata, which is no reason to lose the picture.
     with suppress(Exception), Image.open(io.BytesIO(data), formats=FORMATS) as image:
         exif = Image.Image.getexif(image)  # PNG's own method would decode the whole picture.

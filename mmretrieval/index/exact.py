@@ -17,6 +17,14 @@ def cosines(vectors: np.ndarray, query: np.ndarray, rows: np.ndarray | None = No
     return np.concatenate(scores) if scores else np.empty(0, np.float32)
 
 
+def as_float32(vectors: np.ndarray) -> np.ndarray:
+    """The same as `astype` for finite float16 [n, dimension], and quicker."""
+    result, at_once = np.empty(vectors.shape, np.float32), max(1, _CACHED_NUMBERS // vectors.shape[1])
+    for number, block in enumerate(_widened(vectors, None, at_once)):
+        np.multiply(block, _WIDENED_SCALE, out=result[number * at_once : (number + 1) * at_once])
+    return result
+
+
 def best(scores: np.ndarray, rows: np.ndarray, k: int) -> tuple[np.ndarray, np.ndarray]:
     """The `k` highest scores and their rows, best first. Of equals, the earlier row comes first."""
     if len(scores) > k:

@@ -7,6 +7,8 @@ from typing import Any
 import numpy as np
 
 from mmretrieval.files import StrPath
+from mmretrieval.index.catalogue import Entry
+from mmretrieval.index.faiss_process import FaissProcess
 from mmretrieval.index.filters import Filter
 from mmretrieval.index.snapshot import Match, Snapshot
 from mmretrieval.index.store import Store
@@ -21,15 +23,16 @@ class Reader:
 
     def __init__(self, folder: StrPath) -> None:
         self._turn = threading.Lock()
-        self._snapshot = Snapshot(Store(folder))
+        self._faiss = FaissProcess(threads=1)
+        self._snapshot = Snapshot(Store(folder), self._faiss)
 
     def snapshot(self) -> Snapshot:
         with self._turn:
             store = self._snapshot.store
             if store.is_replaced():  # The old one closes once the searches that still use it are done.
-                self._snapshot = Snapshot(Store(store.folder))
+                self._snapshot = Snapshot(Store(store.folder), self._faiss)
             elif store.version() != self._snapshot.version:
-                self._snapshot = Snapshot(store)
+                self._snapshot = Snapshot(store, self._faiss)
             return self._snapshot
 
     @property
@@ -52,6 +55,11 @@ class Reader:
     ) -> list[Match]:
         return self.snapshot().nearest(query, top, filter=filter, within=within, without=without)
 
+    def first(
+        self, count: int, *, filter: Filter | None = None, within: Collection[bytes] | None = None
+    ) -> list[list[Entry]]:
+        return self.snapshot().first(count, filter=filter, within=within)
+
     def live_rows(self, filter: Filter | None = None) -> np.ndarray:
         return self.snapshot().live_rows(filter)
 
@@ -62,4 +70,5 @@ class Reader:
         return self.snapshot().describe()
 
     def close(self) -> None:
+        self._faiss.close()
         self._snapshot.store.close()

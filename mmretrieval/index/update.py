@@ -3,29 +3,29 @@
 import os
 from collections.abc import Callable
 from contextlib import closing
-from dataclasses import dataclass
 from pathlib import Path
 
 from mmretrieval.data import embeddings
 from mmretrieval.data.sample import Sample, Skips
 from mmretrieval.data.sources import EmptySourceError, Source, read_samples, source_parts
 from mmretrieval.encode.model import Model, ModelLike, load_model
+from mmretrieval.encode.subjects import load_subjects
 from mmretrieval.files import StrPath, absolute
-from mmretrieval.index import neighbours
+from mmretrieval.index import layout
+from mmretrieval.index.building import refresh
 from mmretrieval.index.catalogue import Catalogue
-from mmretrieval.index.ingest import add_embeddings, add_pictures
+from mmretrieval.index.imports import Importer
+from mmretrieval.index.ingest import add_pictures
+from mmretrieval.index.report import IndexReport
+from mmretrieval.index.rewrite import compact
 from mmretrieval.index.store import Store
+from mmretrieval.index.tuning_texts import text_queries
 from mmretrieval.index.vanished import remove_vanished
-from mmretrieval.index.writer import open_writer
+from mmretrieval.index.writer import locked, store_for, writing
 from mmretrieval.models.names import DEFAULT_MODEL
 
-
-@dataclass(frozen=True)
-class IndexReport:
-    count: int
-    embedded: int
-    removed: int
-    skipped: dict[str, str]
+_MAX_UNUSED = 1_000
+_MAX_UNUSED_SHARE = 0.25
 
 
 def update_index(
@@ -41,12 +41,13 @@ def update_index(
     """Builds the index, or brings it in step with these sources. Pictures from its other sources stay.
 
     An existing index uses its own model. A source that looks offline keeps its pictures, unless `prune` is set.
+    `on_progress` hears how many of the new and changed pictures are done, first when the index can be opened.
     """
     folder, skips = absolute(index), Skips()
     parts = source_parts(source)
     ready_made = [part for part in parts if embeddings.is_embeddings(Path(part))]
     prunable: set[str] = set()
-    if Store.exists(folder):
+    if layout.is_index(folder):
         with closing(Store(folder)) as store:
             prunable = set(store.catalogue.sources() if prune else ())
             model = model or Model.from_checkpoint(store.checkpoint(), device=device, exact=exact)
@@ -57,22 +58,46 @@ def update_index(
     for part in ready_made:
         embeddings.require_model(Path(part), loaded.name, loaded.checkpoint.fingerprint, loaded.dimension)
 
-    with open_writer(folder, loaded) as writer:
-        catalogue = writer.store.catalogue
-        before = {part: catalogue.states(part) for part in parts}
-        known = {path: state for states in before.values() for path, state in states.items()}
-        add_pictures(writer, listed, known, loaded, skips, on_progress or (lambda done, total: None))
-        present = {part: {sample.path for sample in samples} for part, samples in listed.items()}
-        present |= {part: add_embeddings(writer, Path(part), known, skips) for part in ready_made}
-        writer.commit()
+    layout.claim(folder)
+    with locked(folder), closing(store_for(folder, loaded)) as store:
+        report = _update(store, listed, ready_made, loaded, skips, prune, on_progress or (lambda done, total: None))
+        if store.catalogue.unused_count() > max(_MAX_UNUSED, _MAX_UNUSED_SHARE * store.catalogue.vector_count()):
+            compact(store, loaded)
+        else:
+            refresh(store, lambda: text_queries(loaded, store.catalogue.sources()))
+        if report.embedded and listed:
+            load_subjects(loaded)  # While the model is loaded, so that the first search need not wait for them.
+        return report
 
-        found = set().union(*present.values())
-        removed = sum(remove_vanished(catalogue, part, before[part], found, skips, prune=prune) for part in parts)
-        _record_skips(catalogue, present, skips)
-        neighbours.refresh(writer.store)
-        if found:
-            skips.finish(len(found - skips.reasons.keys()))
-        return IndexReport(catalogue.picture_count(), writer.new_vectors, removed, skips.reasons)
+
+def _update(
+    store: Store,
+    listed: dict[str, list[Sample]],
+    ready_made: list[str],
+    model: Model,
+    skips: Skips,
+    prune: bool,
+    on_progress: Callable[[int, int], None],
+) -> IndexReport:
+    catalogue = store.catalogue
+    before = {part: catalogue.states(part) for part in listed}
+    with writing(store) as writer:
+        known = {path: state for states in before.values() for path, state in states.items()}
+        add_pictures(writer, listed, known, model, skips, on_progress)
+        writer.commit()
+        importer = Importer(writer, skips)
+        for part in ready_made:
+            importer.add(Path(part))
+
+    present = {part: {sample.path for sample in samples} for part, samples in listed.items()}
+    found = set().union(*present.values())
+    missing = {part: paths.keys() - (found - skips.reasons.keys()) for part, paths in before.items()}
+    missing |= {part: set(importer.missing(part)) - found for part in ready_made}
+    removed = sum(remove_vanished(catalogue, part, paths, found, skips, prune=prune) for part, paths in missing.items())
+    _record_skips(catalogue, present | {part: set() for part in ready_made}, skips)
+    if found or ready_made:
+        skips.finish(importer.count + len(found - skips.reasons.keys()))
+    return IndexReport(catalogue.picture_count(), writer.new_vectors, removed, skips.reasons)
 
 
 def _list(part: str, skips: Skips, *, may_be_empty: bool) -> list[Sample]:

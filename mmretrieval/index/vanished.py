@@ -4,6 +4,7 @@ import logging
 import os
 from collections.abc import Collection
 from functools import cache
+from itertools import chain
 from pathlib import Path
 
 from mmretrieval.data.sample import Skips
@@ -11,22 +12,20 @@ from mmretrieval.index.catalogue import Catalogue
 
 log = logging.getLogger(__name__)
 
-_FEW = 20
+FEW = 20
 """So many pictures may always vanish from a source without anyone being asked."""
 
 
 def remove_vanished(
-    catalogue: Catalogue, source: str, before: Collection[str], present: set[str], skips: Skips, *, prune: bool
+    catalogue: Catalogue, source: str, missing: Collection[str], present: set[str], skips: Skips, *, prune: bool
 ) -> int:
-    """`before` are the paths that the source had, and `present` those that this run found in any source."""
+    """`missing` are the source's paths that this run did not find or could not read. `present` are all it found."""
     unlisted = tuple(path + os.sep for path in skips.reasons.keys() - present)
-    missing = [path for path in before if path not in present]
     # A folder that moved here, or a part of this one, may have been indexed under another name.
     related = (entry.sample for entry in catalogue.related_to(source))
-    missing += [sample.path for sample in related if not os.path.lexists(sample.location.file)]
-    gone = [path for path in missing if not path.startswith(unlisted)]
-    gone += [path for path in before if path in present and path in skips.reasons]  # There, but no longer readable.
-    if not prune and len(gone) > _FEW and _looks_offline(catalogue, gone, len(before)):
+    moved = [sample.path for sample in related if not os.path.lexists(sample.location.file)]
+    gone = [path for path in chain(missing, moved) if not path.startswith(unlisted)]
+    if not prune and len(gone) > FEW and _looks_offline(catalogue, gone, catalogue.picture_count(source)):
         log.warning(
             "%s pictures from %s are missing, as if a drive were offline, so they stay in the index; "
             "run again with --prune to remove them.",
@@ -48,4 +47,4 @@ def _looks_offline(catalogue: Catalogue, gone: list[str], before: int) -> bool:
         return folder.is_symlink() or (folder != folder.parent and emptied(folder.parent))
 
     unmounted = [path for path in gone if emptied(Path(path).parent)]
-    return catalogue.count_lost(gone) > max(_FEW, before / 2) or catalogue.count_lost(unmounted) > _FEW
+    return catalogue.count_lost(gone) > max(FEW, before / 2) or catalogue.count_lost(unmounted) > FEW

@@ -1,20 +1,23 @@
-"""Adding to a store in small commits, so that a kill loses only moments of work."""
+"""The one writer of an index, which adds in small commits, so that a kill loses only moments of work."""
 
+import errno
+import sqlite3
 import time
 from collections.abc import Iterator
 from contextlib import closing, contextmanager
 from pathlib import Path
 
 import numpy as np
-from filelock import FileLock, Timeout
 
 from mmretrieval.encode.model import Model
-from mmretrieval.errors import UserError
+from mmretrieval.errors import UserError, reason
+from mmretrieval.index import layout
 from mmretrieval.index.catalogue import Addition
-from mmretrieval.index.store import LOCK_FILE, Store
+from mmretrieval.index.store import Store
 
 _COMMIT_SECONDS = 2
 _COMMIT_PICTURES = 20_000
+_NO_ROOM = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
 
 
 class Writer:
@@ -26,39 +29,66 @@ class Writer:
         self._committed_at = time.monotonic()
 
     def knows(self, digest: bytes) -> bool:
-        return digest in self._vectors or self.store.catalogue.has_vector(digest)
+        return digest in self._vectors or bool(self.store.catalogue.rows_of([digest]))
 
-    def add_vector(self, digest: bytes, vector: np.ndarray) -> None:
-        self._vectors[digest] = vector
-        self.new_vectors += 1
-
-    def add_picture(self, addition: Addition) -> None:
-        """Its digest must be known."""
-        self._additions.append(addition)
-        if len(self._additions) >= _COMMIT_PICTURES or time.monotonic() - self._committed_at > _COMMIT_SECONDS:
+    def add(self, additions: list[Addition], vectors: dict[bytes, np.ndarray]) -> None:
+        """Each picture's digest must be known, or be among these new vectors."""
+        self._additions += additions
+        self._vectors |= vectors
+        self.new_vectors += len(vectors)
+        waiting = max(len(self._additions), len(self._vectors))
+        if waiting >= _COMMIT_PICTURES or time.monotonic() - self._committed_at > _COMMIT_SECONDS:
             self.commit()
 
     def commit(self) -> None:
         vectors, additions = self._vectors, self._additions
         self._vectors, self._additions, self._committed_at = {}, [], time.monotonic()
-        self.store.append(vectors, additions)
+        if vectors or additions:
+            self.store.append(vectors, additions)
 
 
 @contextmanager
-def open_writer(folder: Path, model: Model) -> Iterator[Writer]:
-    """The one writer of an index, which is made if it is new. What was added is committed even after an error."""
-    Store.claim(folder)
+def writing(store: Store) -> Iterator[Writer]:
+    """What was added is committed even after an error."""
+    writer = Writer(store)
     try:
-        lock = FileLock(folder / LOCK_FILE).acquire(timeout=0)
+        yield writer
+    finally:
+        writer.commit()
+
+
+@contextmanager
+def locked(folder: Path) -> Iterator[None]:
+    """Holds the writer's lock, and clears away what does not count before and after."""
+    from filelock import FileLock, Timeout
+
+    try:
+        lock = FileLock(folder / layout.LOCK_FILE).acquire(timeout=0)
     except Timeout as error:
         raise UserError(f"Another run is writing to the index {folder}; wait for it to finish.") from error
     with lock:
-        if not Store.has_vectors(folder):  # A run that failed before its first picture has no claim.
-            Store.create(folder, model.checkpoint, model.dimension)
+        layout.sweep(folder)
+        try:
+            yield
+        except (OSError, sqlite3.OperationalError) as error:
+            if isinstance(error, OSError) and error.errno not in _NO_ROOM:
+                raise
+            raise UserError(
+                f"Cannot finish writing the index {folder} ({reason(error)}); it is still usable, "
+                "so check that its disk has room and run the command again."
+            ) from error
+        finally:
+            layout.sweep(folder)
+
+
+def store_for(folder: Path, model: Model) -> Store:
+    """The index's store, which is made if it is new. Needs the writer's lock."""
+    if layout.is_index(folder):
         with closing(Store(folder)) as store:
-            store.require_model(model.checkpoint)
-            writer = Writer(store)
-            try:
-                yield writer
-            finally:
-                writer.commit()
+            # A run that failed before its first picture does not tie the index to its model.
+            if store.catalogue.vector_count() or store.fingerprint == model.checkpoint.fingerprint:
+                store.require_model(model.checkpoint)
+                return Store(folder)
+    store = Store.create(folder, model.checkpoint, model.dimension)
+    store.publish()
+    return store

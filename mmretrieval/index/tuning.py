@@ -1,0 +1,71 @@
+"""Finding how far a search must look to reach the recall target, and measuring what it then reaches."""
+
+from collections.abc import Iterator
+from dataclasses import replace
+
+import numpy as np
+
+from mmretrieval.index import exact
+from mmretrieval.index.faiss_process import FaissProcess
+from mmretrieval.index.store import Store
+from mmretrieval.index.structure import TOP, Structure
+from mmretrieval.progress import progress
+
+_PICTURE_QUERIES = 256
+_ROWS_AT_ONCE = 32_768
+_MAX_DEPTH = 4_096
+_REACHED = 0.996
+"""The share of true neighbours that each of the two steps must keep, which leaves a margin over the target."""
+
+
+def tune(faiss: FaissProcess, store: Store, structure: Structure, texts: np.ndarray) -> Structure:
+    """Sets `probes` and `depth` on every other query, and measures recall on the rest.
+
+    Texts [n, dimension] lie far from all pictures and need a wider search than pictures do. The harder kind decides.
+    """
+    vectors, file = store.vectors()[: structure.rows], str(store.home / structure.file)
+    own = np.random.default_rng(1).choice(len(vectors), min(_PICTURE_QUERIES, len(vectors)), replace=False)
+    queries = np.concatenate([texts, exact.as_float32(vectors[own])], dtype=np.float32)
+    truth = _true_neighbours(faiss, vectors, queries, np.concatenate([np.full(len(texts), -1), own]))
+    is_text, held_out = np.arange(len(queries)) < len(texts), np.arange(len(queries)) % 2 == 1
+
+    def enough(ranks: np.ndarray) -> int:
+        kinds = (ranks[kind & ~held_out] for kind in (is_text, ~is_text))
+        return 1 + max(int(np.quantile(kind, _REACHED, method="higher")) for kind in kinds)
+
+    list_ranks = faiss.call("list_ranks", file, queries, vectors[truth])
+    probes = enough(list_ranks)
+    ranks = _ranks(truth, faiss.call("search", file, queries, _MAX_DEPTH, probes))
+    depth = min(_MAX_DEPTH, max(4 * TOP, enough(np.where(list_ranks < probes, ranks, 0))))
+    # Exact scoring puts a true neighbour among the results if it is among the candidates.
+    found = _ranks(truth, faiss.call("search", file, queries, depth, probes)) < depth
+    text, picture = (float(found[kind & held_out].mean()) for kind in (is_text, ~is_text))
+    return replace(
+        structure, tuned_rows=len(vectors), probes=probes, depth=depth, text_recall=text, picture_recall=picture
+    )
+
+
+def blocks(title: str, vectors: np.ndarray, first: int = 0) -> Iterator[tuple[int, np.ndarray]]:
+    """The vectors from `first` on, a block at a time with its first row, under a progress bar."""
+    with progress(title, total=len(vectors) - first, unit="vectors") as bar:
+        for start in range(first, len(vectors), _ROWS_AT_ONCE):
+            yield start, (block := vectors[start : start + _ROWS_AT_ONCE])
+            bar.update(len(block))
+
+
+def _true_neighbours(faiss: FaissProcess, vectors: np.ndarray, queries: np.ndarray, own: np.ndarray) -> np.ndarray:
+    """Rows [queries, TOP] by exact search. A stored picture does not count as its `own` neighbour."""
+    scores, rows = np.empty((len(queries), 0), np.float32), np.empty((len(queries), 0), np.int64)
+    for start, block in blocks("Measuring recall", vectors):
+        new_scores, positions = faiss.call("nearest", queries, block, TOP + 1)
+        new_scores[positions + start == own[:, None]] = -np.inf
+        scores, rows = np.hstack([scores, new_scores]), np.hstack([rows, positions + start])
+        best = np.argsort(-scores, axis=1, kind="stable")[:, :TOP]
+        scores, rows = np.take_along_axis(scores, best, 1), np.take_along_axis(rows, best, 1)
+    return rows
+
+
+def _ranks(truth: np.ndarray, candidates: np.ndarray) -> np.ndarray:
+    """[queries, TOP]: each true neighbour's place among its query's candidates, or their number if it is missing."""
+    same = truth[:, :, None] == candidates[:, None, :]
+    return np.where(same.any(axis=2), same.argmax(axis=2), candidates.shape[1])
