@@ -57,7 +57,7 @@ class Terms:
         return [self._part(term)._replace(weight=weight) for term, weight in weighted if weight and not _is_blank(term)]
 
     def text(self, text: str) -> Part:
-        return Part(self._model().encode_texts([text])[0], text)
+        return Part(self._model().encode_texts([text], quiet=True)[0], text)
 
     def vector(self, vector: "ArrayLike") -> Part:
         return Part(unit_vector(vector, self._snapshot.store.dimension))
