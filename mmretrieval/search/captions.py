@@ -2,7 +2,7 @@
 
 import sqlite3
 from collections.abc import Sequence
-from contextlib import closing
+from contextlib import closing, suppress
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -51,8 +51,10 @@ def _nearby_captions(snapshot: Snapshot, query: np.ndarray, count: int) -> dict[
     rank = {row: place for place, row in enumerate(rows.tolist())}
     owners: dict[str, Entry] = {}
     for entry in sorted(catalogue.by_rows(list(rank)), key=lambda entry: rank[entry.row]):
-        if len(owners) < count:
-            owners = dict.fromkeys(entry.sample.captions, entry) | owners
+        if len(owners) >= count:
+            break
+        for caption in entry.sample.captions:
+            owners.setdefault(caption, entry)
     return owners
 
 
@@ -70,7 +72,7 @@ def _caption_vectors(model: Model, captions: Sequence[str]) -> np.ndarray:
             new = dict(
                 zip(missing, map(np.ndarray.tobytes, model.encode_texts(map(keys.__getitem__, missing))), strict=True)
             )
-            with db:
+            with suppress(sqlite3.OperationalError), db:  # A full or read-only cache still serves.
                 db.executemany("INSERT OR IGNORE INTO texts VALUES (?, ?)", new.items())
             known |= new
     return np.stack([np.frombuffer(known[key], np.float32) for key in keys])

@@ -25,7 +25,7 @@ MIN_FIT = 2.25
 """About one label in twenty fits a picture this well by chance."""
 PICTURES_AT_ONCE = 256
 
-_STEEPNESS = 2.0
+_SCORES_AT_ONCE = 1 << 20
 
 
 @dataclass(frozen=True, slots=True)
@@ -90,6 +90,12 @@ class Classifier:
     def _rank(self, vectors: np.ndarray, top: int) -> list[list[Guess]]:
         if top < 1:
             raise UserError(f"Cannot return {top} labels for a picture; ask for at least one.")
+        step = max(1, _SCORES_AT_ONCE // len(self.labels))
+        return [
+            row for start in range(0, len(vectors), step) for row in self._guess(vectors[start : start + step], top)
+        ]
+
+    def _guess(self, vectors: np.ndarray, top: int) -> list[list[Guess]]:
         # einsum stays on one thread, where a BLAS product would fight the picture workers for the cores.
         cosines = np.einsum("nd,ld->nl", vectors, self._classes, dtype=np.float32)
         margins = (
@@ -97,7 +103,7 @@ class Classifier:
         )
         if self._multi_label:
             order, fits = np.argsort(-margins, kind="stable"), margins >= 0
-            scores = (1 + np.tanh(_STEEPNESS / 2 * margins, dtype=np.float64)) / 2
+            scores = (1 + np.tanh(margins, dtype=np.float64)) / 2
         else:
             order = np.argsort(-cosines, kind="stable")
             fits = (margins >= 0) & (np.arange(len(self.labels)) == order[:, :1])
