@@ -160,9 +160,6 @@ class Index:
         entries = catalogue.by_rows(rows[:count].tolist(), filter.condition())[:count]
         return make_hits([(None, [entry]) for entry in entries], self._notes)
 
-    def first(self, count: int) -> dict[int, Sample]:
-        return {entry.id: entry.sample for entry in self._reader.store.catalogue.first(count)}
-
     def hit(self, picture_id: int) -> Hit | None:
         """The picture with this `id`, with no score."""
         catalogue = self._reader.store.catalogue
