@@ -8,6 +8,7 @@ import click
 import mmretrieval
 from mmretrieval.cli import options
 from mmretrieval.cli.output import counted, print_json
+from mmretrieval.errors import UserError
 
 
 @click.command(epilog=options.SOURCE_HELP)
@@ -33,10 +34,22 @@ def pack(out: Path, as_json: bool, **settings: Any) -> None:
 @options.model
 @options.device
 @options.exact
+@click.option("--ray", metavar="ADDRESS", help="Share shards out among Ray workers: local, auto, or HOST:PORT.")
+@click.option("--workers", type=options.POSITIVE, metavar="N", help="With --ray. Default: what the cluster holds.")
 @options.as_json
-def embed(out: Path, as_json: bool, **settings: Any) -> None:
-    """Write vectors in clip-retrieval's layout."""
-    report = mmretrieval.embed(out=out, **settings)
+def embed(out: Path, ray: str | None, workers: int | None, as_json: bool, **settings: Any) -> None:
+    """Write vectors in clip-retrieval's layout.
+
+    With --ray, the same command again resumes.
+    """
+    if ray:
+        from mmretrieval.encode.cluster import embed_on_ray
+
+        report = embed_on_ray(out=out, address=ray, workers=workers, **settings)
+    elif workers:
+        raise UserError("--workers counts Ray workers; add --ray local, or leave it out to use all cores.")
+    else:
+        report = mmretrieval.embed(out=out, **settings)
     if as_json:
         return print_json(report)
     return print(f"Wrote the vectors of {counted(report.count, 'picture')} to {out}.")

@@ -11,20 +11,32 @@ from pathlib import Path
 from typing import TypeVar
 
 from mmretrieval.data.sample import Sample, Skips
-from mmretrieval.errors import UnreadableError
+from mmretrieval.errors import UnreadableError, UserError
 
 T = TypeVar("T")
 R = TypeVar("R")
+
+CORES_VARIABLE = "MMRETRIEVAL_CORES"
 
 
 @cache
 def core_count() -> int:
     """The cores that this process may use. A container sees all of its host's, but may have a quota of fewer."""
+    if chosen := os.environ.get(CORES_VARIABLE):
+        if not chosen.isdecimal() or int(chosen) < 1:
+            raise UserError(f"{CORES_VARIABLE} is {chosen!r}; set it to a number of cores, such as 4.")
+        return int(chosen)
     cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
     with suppress(OSError, ValueError):
         quota, period = map(int, Path("/sys/fs/cgroup/cpu.max").read_text().split())
         return min(cores, -(-quota // period))
     return cores
+
+
+def limit_cores(cores: int) -> None:
+    """For this process and those that it starts, when it is one of several on a machine."""
+    os.environ[CORES_VARIABLE] = str(cores)
+    core_count.cache_clear()
 
 
 def batched(items: Iterable[T], size: int) -> Iterator[list[T]]:

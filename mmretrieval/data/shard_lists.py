@@ -1,6 +1,6 @@
 """Listing many shards at once. One core parses headers more slowly than a GPU embeds the pictures behind them."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 
 from mmretrieval.data.sample import Sample, Skips
 from mmretrieval.data.shards import read_shard
@@ -11,22 +11,26 @@ from mmretrieval.errors import UnreadableError
 _FEW = 4
 
 
-def read_shards(shards: Sequence[str], skips: Skips) -> Iterator[Sample]:
-    """`read_shard` for each in turn."""
-    listings = map(_list, shards) if len(shards) <= _FEW else map_in_workers(_list, shards, chunk=1, name=str)
-    for listing in listings:
-        if isinstance(listing, UnreadableError):
-            raise DamagedShardError(listing.path, listing.reason)
-        samples, reasons = listing
-        for path, reason in reasons.items():
-            skips.add(path, reason)
-        yield from samples
-
-
 class QuietSkips(Skips):
     """For a part of a job, whose skips are logged once they join the whole job's."""
 
     NAMED = 0
+
+
+def add_skips(reasons: Mapping[str, str], skips: Skips) -> None:
+    for path, reason in reasons.items():
+        skips.add(path, reason)
+
+
+def read_shards(shards: Sequence[str], skips: Skips, *, in_workers: bool = False) -> Iterator[Sample]:
+    """`read_shard` for each in turn. More than a few are always read in workers."""
+    apart = in_workers or len(shards) > _FEW
+    for listing in map_in_workers(_list, shards, chunk=1, name=str) if apart else map(_list, shards):
+        if isinstance(listing, UnreadableError):
+            raise DamagedShardError(listing.path, listing.reason)
+        samples, reasons = listing
+        add_skips(reasons, skips)
+        yield from samples
 
 
 def _list(shard: str) -> tuple[list[Sample], dict[str, str]]:
