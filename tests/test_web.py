@@ -121,7 +121,7 @@ def test_a_picture_counts_the_same_as_a_file_an_id_and_a_vector(client, index):
         {hit["id"]: hit["score"] for hit in search(client, text="red", top=11, **picture) if hit["id"] != number}
         for picture in ({"image": UPLOAD}, {"like": number}, {"vector": vector})
     )
-    assert by_file == by_id == pytest.approx(by_vector, abs=1e-3)
+    assert [by_file, by_id] == [pytest.approx(by_vector, abs=1e-3)] * 2
 
 
 def test_filters_and_things_to_avoid(client, index, folder):

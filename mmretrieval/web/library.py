@@ -115,7 +115,7 @@ class Library:
     def embed(self, request: EmbedRequest) -> EmbedAnswer:
         model = self._index.model
         return EmbedAnswer(
-            texts=model.encode_texts(request.texts).tolist() if request.texts else [],
+            texts=model.encode_texts(request.texts, quiet=True).tolist() if request.texts else [],
             images=[self.encode(image) for image in request.images],
             notices=model.caveats(request.texts),
         )

@@ -23,12 +23,11 @@ def classify_tab(libraries: Libraries) -> None:
                 _FIRST_LABELS, label="Labels or whole prompts, one a line", lines=8, max_lines=16, elem_id="labels"
             )
             button = gr.Button("Classify", variant="primary", elem_id="classify-button")
-        with gr.Column(min_width=280):
-            charts = [
-                gr.Label(label=library.name, show_label=len(libraries) > 1, elem_classes="chart")
-                for library in libraries
-            ]
             notices = markup(elem_id="classify-notices")
+        charts = [
+            gr.Label(label=library.name, show_label=len(libraries) > 1, min_width=280, elem_classes="chart")
+            for library in libraries
+        ]
     classify = {"fn": partial(_charts, libraries), "inputs": [picture, labels], "outputs": [*charts, notices], **DIRECT}
     gr.on([picture.input, labels.submit, button.click], api_name="classify", **classify)
     tab.select(partial(_or_example, libraries.first), picture, picture, **DIRECT).then(**classify)
