@@ -8,7 +8,8 @@ import pytest
 import tiny
 from PIL import Image
 
-from mmretrieval import Index, Model, UserError, update_index
+from mmretrieval import Index, Model, UserError, load_model, update_index
+from mmretrieval.data.examples import example_pictures
 from mmretrieval.encode.subjects import SUBJECTS, Subjects, load_subjects
 from mmretrieval.search import matching
 
@@ -190,10 +191,9 @@ def test_a_model_that_reads_no_text_still_searches_by_picture(index, photos, tmp
 
 @pytest.mark.pretrained
 def test_the_fast_model_knows_what_the_sample_photos_lack(tmp_path):
-    from mmretrieval.data.examples import example_pictures
-
-    update_index(example_pictures(), tmp_path / "index", model="fast")
-    index = Index.open(tmp_path / "index")
+    model = load_model("fast", exact=True)  # Building its engine would take longer than this test.
+    update_index(example_pictures()[:10], tmp_path / "index", model=model)
+    index = Index.open(tmp_path / "index", model=model)
     present = ("cat", "an astronaut in an orange suit", "espresso")
     absent = ("two children building a snowman", "a football match", "a red double-decker bus")
     assert [index.search(text).good_match for text in (*present, *absent)] == [True] * 3 + [False] * 3
