@@ -101,7 +101,7 @@ def check_vectors(folder: Path, samples: list[Sample], device: str) -> bool:
 def check_index(folder: Path, shard: Path, index: Path, device: str) -> bool:
     count = update_index(shard, index, model=folder, device=device).count
     with Index.open(index, device=device) as opened:
-        query = opened.first(1)[1]
+        query = read_samples(shard, Skips())[1]
         passed = query.path in [hit.path for hit in opened.search(image=read_picture(query), top=3)]
     print(f"{'ok    ' if passed else 'FAILED'} a picture finds itself among {count:,}")
     return passed

@@ -251,3 +251,11 @@ def test_quick_resizing_differs_from_pillows_only_by_rounding(size, frame, fit, 
     difference = fit_quickly(noise, preprocess).astype(int) - fit_picture(noise, preprocess)
     assert np.abs(difference).max() <= 2
     assert abs(difference.mean()) < 0.1
+
+
+def test_cut_texts_are_counted_among_many(model_folder, caplog):
+    model = load_model(model_folder, exact=True)
+    texts = ["red " * (number % 40) for number in range(120)]
+    model.encode_texts(texts)
+    assert [record.getMessage() for record in caplog.records if record.levelname == "WARNING"] == model.caveats(texts)
+    assert "of the 120 texts" in model.caveats(texts)[0]

@@ -4,7 +4,7 @@ import logging
 import os
 import unicodedata
 from collections.abc import Iterable, Iterator, Sequence
-from itertools import tee
+from itertools import compress, tee
 from typing import TYPE_CHECKING, Self, TypeVar
 
 import numpy as np
@@ -98,28 +98,34 @@ class Model:
         # Batches of similar length leave little padding to compute.
         order = sorted(range(len(texts)), key=lambda row: len(texts[row]))
         many = len(texts) > tower.batch_size
+        padding, unpadded = self._tokenize([""])[0, -1] if many else -1, []  # It spares tokenizing the rest again.
         for rows in batched(progress("Texts", order, unit="texts") if many else order, tower.batch_size):
-            vectors[rows] = tower(self._tokenize([texts[row] for row in rows]))
-        for caveat in () if quiet else self.caveats(texts):
+            tokens = self._tokenize([texts[row] for row in rows])
+            vectors[rows] = tower(tokens)
+            unpadded += [texts[row] for row in compress(rows, (tokens[:, -2:] != padding).any(axis=1))]
+        for caveat in () if quiet else self._caveats(texts, unpadded):
             log.warning("%s", caveat)
         return vectors
 
     def caveats(self, texts: Sequence[str]) -> list[str]:
         """What a person should be told about how this model reads these texts."""
+        return self._caveats(texts, texts)
+
+    def warm_up(self) -> None:
+        """Loads both towers now, so that no later call has to wait for one."""
+        _ = self._engine.image, self._engine.text
+
+    def _caveats(self, texts: Sequence[str], perhaps_cut: Sequence[str]) -> list[str]:
         found = []
         if self.spec.english_only and (foreign := next(filter(_has_other_script, texts), None)):
             found.append(
                 f"The model {self.name} understands only English, so its results for {foreign[:40]!r} mean little; "
                 "the model quality is multilingual."
             )
-        if cut := sum(map(self._count_cut, batched(texts, _TEXTS_AT_ONCE))):
+        if cut := sum(map(self._count_cut, batched(perhaps_cut, _TEXTS_AT_ONCE))):
             which = "the text" if len(texts) == 1 else f"{cut:,} of the {len(texts):,} texts"
             found.append(f"The model reads {self.spec.context_length} tokens, so the end of {which} is ignored.")
         return found
-
-    def warm_up(self) -> None:
-        """Loads both towers now, so that no later call has to wait for one."""
-        _ = self._engine.image, self._engine.text
 
     def _tokenize(self, texts: Sequence[str]) -> np.ndarray:
         return self._engine.text.tokenize(tokenizable(texts))
