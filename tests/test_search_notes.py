@@ -17,10 +17,11 @@ from hypothesis import given
 from hypothesis import strategies as st
 from test_search import assert_scores, folder, index, names  # noqa: F401
 
-from mmretrieval import UserError, classify, update_index
+from mmretrieval import Index, UserError, classify, load_model, update_index
 from mmretrieval.data.storage import read_bytes
 from mmretrieval.encode.subjects import load_subjects
 from mmretrieval.index.notes import Notes
+from mmretrieval.index.rewrite import change_model
 from mmretrieval.search.marks import _triplets
 
 LABELS = ["red", "green", "blue"]
@@ -40,6 +41,16 @@ def test_marks_refine_their_own_search_and_outlive_a_move(index, folder, model, 
     moved = photos.rename(photos.with_name("moved"))
     update_index(moved, folder)
     assert_scores(index.search("a red car", top=99), model, [moved / name for name in names(before[1:])], query)
+
+
+def test_an_open_index_follows_a_change_of_model_and_keeps_its_marks(folder, model, clip_folder):
+    index = Index.open(folder, model=model, exact=True)
+    bad, *rest = index.browse(99)
+    index.mark("red", bad, False)
+    other = load_model(clip_folder, exact=True)
+    change_model(folder, other)
+    query = other.encode_texts(["red"])[0] - 0.25 * other.encode_images([bad.path])[0]
+    assert_scores(index.search("red", top=99), other, [hit.path for hit in rest], query)
 
 
 def test_a_picture_has_marks_however_it_is_given(index, photos):

@@ -6,6 +6,7 @@ so that writing them never waits for indexing. It is made by the first write, so
 
 import json
 import sqlite3
+import threading
 from collections.abc import Collection, Iterable, Iterator, Mapping
 from contextlib import closing, contextmanager
 from pathlib import Path
@@ -36,6 +37,8 @@ class Notes:
 
     def __init__(self, folder: Path) -> None:
         self._file = folder / NOTES_FILE
+        self._reader: tuple[int, sqlite3.Connection] | None = None
+        self._turn = threading.Lock()
 
     def marks(self, query: Query) -> dict[bytes, bool]:
         rows = self._read("SELECT digest, good FROM marks WHERE query = ?", query)
@@ -83,27 +86,41 @@ class Notes:
             db.execute("DELETE FROM tagged WHERE tag = ?", (tag,))
             db.execute("DELETE FROM tags WHERE name = ?", (tag,))
 
+    def close(self) -> None:
+        with self._turn:
+            if self._reader:
+                self._reader[1].close()
+            self._reader = None
+
     def _read(self, statement: str, *values: object) -> list[Any]:
-        if not self._file.exists():
+        try:
+            inode = self._file.stat().st_ino
+        except FileNotFoundError:
             return []
-        # Not read-only, because then it could not roll back what a killed writer left.
-        with self._connected("rw", "read", "restore it, or move it away to go on without marks and tags") as db:
+        with self._explained("read", "restore it, or move it away to go on without marks and tags"), self._turn:
+            # Connecting would take a third of a search's time, so that waits until the file has been replaced.
+            if not self._reader or self._reader[0] != inode:
+                self._reader = inode, self._connect("rw")  # Read-only, it could not undo what a killed writer left.
+            db = self._reader[1]
             return db.execute(statement, values).fetchall() if self._version(db) else []
 
     @contextmanager
     def _writing(self) -> Iterator[sqlite3.Connection]:
-        with self._connected("rwc", "write", "marks and tags need an index that can be written to") as db:
+        fix = "marks and tags need an index that can be written to"
+        with self._explained("write", fix), closing(self._connect("rwc")) as db:
             if not self._version(db):
                 db.executescript(_SCHEMA)
             with db:
                 db.execute("BEGIN IMMEDIATE")
                 yield db
 
+    def _connect(self, mode: str) -> sqlite3.Connection:
+        return sqlite3.connect(f"{self._file.as_uri()}?mode={mode}", uri=True, timeout=60, check_same_thread=False)
+
     @contextmanager
-    def _connected(self, mode: str, verb: str, fix: str) -> Iterator[sqlite3.Connection]:
+    def _explained(self, verb: str, fix: str) -> Iterator[None]:
         try:
-            with closing(sqlite3.connect(f"{self._file.as_uri()}?mode={mode}", uri=True, timeout=60)) as db:
-                yield db
+            yield
         except sqlite3.DatabaseError as error:
             raise UserError(f"Cannot {verb} {self._file} ({reason(error)}); {fix}.") from error
 

@@ -5,8 +5,6 @@ from collections.abc import Iterable, Mapping, Sequence
 from functools import lru_cache, partial
 from typing import TYPE_CHECKING, Any, Self
 
-import numpy as np
-
 from mmretrieval.data.sample import Sample
 from mmretrieval.encode.model import Model, ModelLike, load_model
 from mmretrieval.encode.subjects import load_subjects
@@ -60,7 +58,7 @@ class Index:
         return cls(reader, loaded, device, exact)
 
     def __len__(self) -> int:
-        return self._reader.store.catalogue.picture_count()
+        return self._reader.snapshot().count
 
     def __enter__(self) -> Self:
         return self
@@ -70,6 +68,7 @@ class Index:
 
     def close(self) -> None:
         self._reader.close()
+        self._notes.close()
 
     @property
     def model(self) -> Model:
@@ -153,12 +152,8 @@ class Index:
         """The first pictures that were indexed, to show where there is no query."""
         _require_count(count)
         filter, within = Filter(folder, since, until, where or {}), self._tags.pictures(tags)
-        snapshot = self._reader.snapshot()
-        rows, catalogue = snapshot.live_rows(filter), snapshot.store.catalogue
-        if within is not None:
-            rows = rows[np.isin(rows, list(catalogue.rows_of(within).values()))]
-        entries = catalogue.by_rows(rows[:count].tolist(), filter.condition())[:count]
-        return make_hits([(None, [entry]) for entry in entries], self._notes)
+        pictures = self._reader.first(count, filter=filter, within=within)
+        return make_hits([(None, copies) for copies in pictures], self._notes)
 
     def hit(self, picture_id: int) -> Hit | None:
         """The picture with this `id`, with no score."""
