@@ -26,7 +26,8 @@ from mmretrieval.train.folder import RunFolder
 from mmretrieval.train.validation import Verdict, best_of
 
 PARTS = ("speed", "quick", "quality", "memory")
-WARM_STEPS = 2
+WARM_STEPS = {"cpu": 2, "gpu": 40}
+"""Left out of the rates. On a GPU, the peer's workers have that many batches ready before its first step ends."""
 RECALLS = {"text to picture": "image_retrieval_recall@1", "picture to text": "text_retrieval_recall@1"}
 
 
@@ -40,15 +41,18 @@ class Benchmark:
 
     def speed(self) -> None:
         batch, steps = 64 if self.device == "cpu" else 1024, self.arguments.steps
-        flags = ["--config", "finetune-full", "--batch-size", batch, "--max-steps", steps]
-        ours, run = self.ours("speed", *flags, *(["--compile"] if self.arguments.compile else []), brief=True)
+        flags = ["--config", "finetune-full", "--batch-size", batch, "--max-steps", steps, "--val-every", steps]
+        ours, run = self.ours("speed", *flags, "--compile" if self.arguments.compile else "--no-compile", brief=True)
         peer, logs = self.peer("speed", batch, samples=batch * steps)
-        peer_rates = map(float, re.findall(r"([\d.]+)/s, ", (logs / "out.log").read_text()))
-        lines = run.metrics()[WARM_STEPS:]
-        rates = [line["samples_per_s"] for line in lines], list(peer_rates)[WARM_STEPS:]
-        report(f"All weights, batch {batch}", *map(statistics.median, rates), "samples/s")
+        warm = WARM_STEPS["cpu" if self.device == "cpu" else "gpu"]
+        peer_rates = list(map(float, re.findall(r"([\d.]+)/s, ", (logs / "out.log").read_text())))[warm:]
+        lines = run.metrics()[warm:]
+        rates = [line["samples_per_s"] for line in lines]
+        what = f"All weights, batch {batch}" + (", compiled" if self.arguments.compile else "")
+        report(what, *map(statistics.harmonic_mean, (rates, peer_rates)), "samples/s")
         report("Peak memory of the process", ours.megabytes, peer.megabytes, "MB")
-        print(f"| Time waiting for data | {statistics.fmean(line['data_wait'] for line in lines):.1%} | | |")
+        waiting = statistics.fmean([line["data_wait"] for line in lines], [1 / rate for rate in rates])
+        print(f"| Time waiting for data | {waiting:.1%} | | |", flush=True)
 
     def quick(self) -> None:
         ours, run = self.ours("quick", "--config", "finetune-quick")
@@ -96,6 +100,8 @@ class Benchmark:
             **{"--batch-size": batch, "--epochs": 1, "--lr": 1e-5, "--warmup": 8, "--workers": workers},
             **{"--device": self.device, "--logs": self.work, "--name": logs.name, "--log-every-n-steps": 1},
         }
+        if self.device != "cpu":
+            flags["--opt-kwargs"] = "fused=True"
         if validate:
             val = read_samples(self.arguments.val_data, Skips())
             flags |= {"--val-data": self.write_shard("peer-val.tar", val), "--val-num-samples": len(val)}
@@ -132,7 +138,7 @@ class Benchmark:
         return self.work / name
 
 
-def main() -> None:
+def parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--train-data", required=True, help="captioned JPEG pictures")
     parser.add_argument("--val-data", required=True)
@@ -144,9 +150,13 @@ def main() -> None:
     parser.add_argument("--steps", type=int, default=12, help="of the speed part")
     parser.add_argument("--compile", action="store_true", help="torch.compile for both trainers")
     parser.add_argument("--only", nargs="+", choices=PARTS, default=PARTS)
-    arguments = parser.parse_args()
+    return parser
+
+
+def main() -> None:
+    arguments = parser().parse_args()
     if not arguments.peer_python and arguments.only != ["memory"]:
-        parser.error("every part but memory needs --peer-python")
+        parser().error("every part but memory needs --peer-python")
     run_parts(Benchmark(arguments), arguments.only)
 
 

@@ -19,12 +19,16 @@ if TYPE_CHECKING:
     from mmretrieval.encode.model import Model as Model
     from mmretrieval.encode.model import load_model as load_model
     from mmretrieval.errors import UserError as UserError
+    from mmretrieval.evaluate.identity import evaluate_identity as evaluate_identity
+    from mmretrieval.evaluate.identity import evaluate_verification as evaluate_verification
+    from mmretrieval.evaluate.identity import verify as verify
     from mmretrieval.evaluate.tasks import evaluate_retrieval as evaluate_retrieval
     from mmretrieval.evaluate.tasks import evaluate_zeroshot as evaluate_zeroshot
     from mmretrieval.index.update import update_index as update_index
     from mmretrieval.search.classify import Classifier as Classifier
     from mmretrieval.search.classify import classify as classify
-    from mmretrieval.search.query import Hit as Hit
+    from mmretrieval.search.hits import Hit as Hit
+    from mmretrieval.search.hits import Results as Results
     from mmretrieval.search.query import Index as Index
     from mmretrieval.train.recipe import load_recipe as load_recipe
     from mmretrieval.train.run import train_model as train_model
@@ -34,16 +38,19 @@ if TYPE_CHECKING:
 
 _HOMES = {
     "Classifier": "search.classify",
-    "Hit": "search.query",
+    "Hit": "search.hits",
     "Index": "search.query",
     "Model": "encode.model",
+    "Results": "search.hits",
     "Skips": "data.sample",
     "UserError": "errors",
     "ZeroShot": "train.validation",
     "classify": "search.classify",
     "demo": "web.demo",
     "embed": "encode.export",
+    "evaluate_identity": "evaluate.identity",
     "evaluate_retrieval": "evaluate.tasks",
+    "evaluate_verification": "evaluate.identity",
     "evaluate_zeroshot": "evaluate.tasks",
     "load_model": "encode.model",
     "load_recipe": "train.recipe",
@@ -51,6 +58,7 @@ _HOMES = {
     "serve": "web.server",
     "train_model": "train.run",
     "update_index": "index.update",
+    "verify": "evaluate.identity",
 }
 __all__ = list(_HOMES)
 

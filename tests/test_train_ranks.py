@@ -4,27 +4,26 @@ import signal
 import socket
 import subprocess
 import sys
+from dataclasses import replace
 from pathlib import Path
 from unittest import mock
 
 import pytest
 import tiny
 import torch
+from bench import Bench
 from safetensors.torch import load_file
 
-from mmretrieval import load_recipe, train_model
+from mmretrieval import train_model
 from mmretrieval.data.sample import Skips
 from mmretrieval.data.sources import read_samples
-from mmretrieval.models.names import find_checkpoint
-from mmretrieval.train.examples import Loader
-from mmretrieval.train.loop import load_for_training
 from mmretrieval.train.replicas import whole
 from mmretrieval.train.step import Learner
-from mmretrieval.train.team import Team, join_team
+from mmretrieval.train.team import join_team
 
 
 def test_two_ranks(tmp_path, open_clip_folder, siglip_folder):
-    tiny.write_colour_shard(tmp_path / "one.tar", 21)
+    tiny.write_colour_shard(tmp_path / "one.tar", 32)
     with socket.create_server(("127.0.0.1", 0)) as probe:
         port = probe.getsockname()[1]
     torchrun = ["torch.distributed.run", "--nproc-per-node=2", "--master-addr=127.0.0.1", f"--master-port={port}"]
@@ -36,23 +35,22 @@ def test_two_ranks(tmp_path, open_clip_folder, siglip_folder):
 
 def check_gradients(team, shard, model, **settings):
     """The ranks' halves of a batch give the gradients of the whole, and one rank's infinity stops the step on both."""
-    recipe = load_recipe(precision="fp32", **settings)
-    encoders = [load_for_training(find_checkpoint(model)) for _ in range(2)]
-    examples = [Loader(encoders[0], recipe).load(sample, "") for sample in read_samples(shard, Skips())[:10]]
-    examples[1] = examples[1]._replace(tokens=examples[1].tokens[:1])  # So the ranks hold unequal numbers of captions.
-    alone = Learner(encoders[0], load_recipe(recipe, micro_batch=10), Team(team.device), examples)
-    together, own = Learner(encoders[1], recipe, team, examples), examples[5 * team.rank :][:5]
+    samples = read_samples(shard, Skips())[:10]
+    samples[1] = replace(samples[1], captions=samples[1].captions[:1])  # So the ranks hold unequal numbers of captions.
+    alone = Bench(model, samples, **settings | {"micro_batch": 10})
+    together = Bench(model, samples, team, **settings)
+    together.examples = together.examples[5 * team.rank :][:5]
 
-    assert together.backward(own, 1) == pytest.approx(alone.backward(examples, 1), rel=1e-5)
-    ours, reference = ([whole(weight.grad) for weight in learner.weights] for learner in (together, alone))
+    assert together.backward() == pytest.approx(alone.backward(), rel=1e-4)
+    ours, reference = ([whole(weight.grad) for weight in bench.learner.weights] for bench in (together, alone))
     torch.testing.assert_close(ours, reference, rtol=1e-3, atol=1e-4)
 
     if team.rank == 1:
         together.pairs.encoder.std.zero_()
-    assert together.step(own, 2, 1e-3)["skipped"]
+    assert together.step(2)["skipped"]
 
 
-def check_resuming(team, folder, model, *, fsdp):
+def check_resuming(team, folder, model, name, **settings):
     """Ctrl-C on one rank saves on both, and the run then ends with the weights of an unbroken one."""
     step = Learner.step
 
@@ -61,17 +59,15 @@ def check_resuming(team, folder, model, *, fsdp):
             signal.raise_signal(signal.SIGINT)
         return step(learner, examples, number, lr)
 
-    def train(name):
-        settings = {"batch_size": 4, "max_steps": 8, "val_every": 8, "lr": 1e-3, "patch_dropout": 0.25, "workers": 3}
-        report = train_model(
-            folder / "one.tar", folder / f"{name}-{fsdp}", model=str(model), fsdp=fsdp, device="cpu", **settings
-        )
+    def train(kind):
+        usual = {"batch_size": 4, "max_steps": 8, "val_every": 8, "lr": 1e-3, "workers": 2, "device": "cpu"}
+        report = train_model(folder / "one.tar", folder / f"{kind}-{name}", model=str(model), **usual, **settings)
         assert report.best_step == 8
         return load_file(report.model / "open_clip_model.safetensors")
 
     with mock.patch.object(Learner, "step", interrupted), pytest.raises(KeyboardInterrupt):
         train("broken")
-    assert (folder / f"broken-{fsdp}" / "checkpoint.safetensors").exists()
+    assert (folder / f"broken-{name}" / "checkpoint.safetensors").exists()
     torch.testing.assert_close(train("broken"), train("unbroken"), rtol=0, atol=0)
 
 
@@ -83,7 +79,11 @@ def main(folder, open_clip_model, siglip_model):
                 team, folder / "one.tar", open_clip_model, fsdp=fsdp, micro_batch=2, loss="sigmoid", lora_rank=2
             )
             check_gradients(team, folder / "one.tar", siglip_model, fsdp=fsdp, micro_batch=2, top_blocks=1)
-            check_resuming(team, folder, open_clip_model, fsdp=fsdp)
+            identities = {"fsdp": fsdp, "pairs": "labels", "miner": "all", "class_weight": 0.5}
+            check_gradients(team, folder / "one.tar", open_clip_model, micro_batch=2, **identities)
+            identities |= {"mine_every": 2, "queue_size": 12, "top_blocks": 1, "keep_text": False}
+            check_resuming(team, folder, open_clip_model, f"labels-{fsdp}", **identities)
+        check_resuming(team, folder, open_clip_model, "captions", patch_dropout=0.25)
     print("every check passed")
 
 

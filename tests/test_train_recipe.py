@@ -34,7 +34,9 @@ def test_overrides_beat_the_file_which_beats_the_defaults(tmp_path):
         ("zzz = 8", "no key 'zzz'; the keys are model, "),
         ("batch_size = 0", "batch_size cannot be 0; it should be greater than 0"),
         ("lr = nan", "lr cannot be nan"),
-        ("loss = 'hinge'", "'infonce' or 'sigmoid'"),
+        ("loss = 'hinge'", "'sigmoid' or 'triplet'"),
+        ("top_blocks = 'ALL'", "or it should be 'all'"),
+        ("pairs = 'views'\nmine_every = 5", "Pairs of views cannot have mine_every"),
         ("lr: 1e-5", "is not TOML"),
         ("lock_image = true\nlock_text = true", "nothing to train"),
         ("[architecture]\nembed_dim = 8", "add --from-scratch"),
@@ -53,7 +55,7 @@ def test_an_unknown_name_lists_the_recipes():
 
 
 def test_the_manual_explains_every_key_and_recipe(request):
-    manual = (request.config.rootpath / "docs" / "training.md").read_text()
+    manual = "".join((request.config.rootpath / "docs" / page).read_text() for page in ("training.md", "identities.md"))
     assert [name for name in (*Recipe.model_fields, *shipped_recipes()) if f"`{name}`" not in manual] == []
 
 

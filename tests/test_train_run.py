@@ -109,7 +109,7 @@ def test_bad_samples_and_validation_pictures_are_named_and_never_trained_on(trai
     val = tiny.write_tar(tmp_path / "val.tar", {"copy.jpg": pictures["held"], "copy.txt": "<script>alert(1)</script>"})
     with mock.patch.object(Learner, "step", autospec=True, side_effect=Learner.step) as step:
         report = train(data=data, val_data=val, max_steps=2)
-    assert len({example.digest for call in step.call_args_list for example in call.args[1]}) == 2
+    assert len({one for call in step.call_args_list for chunk in call.args[1] for one in chunk.image_ids.tolist()}) == 2
     assert report.skipped == {
         f"{data}/bare.jpg": "it has no caption",
         f"{data}/held.jpg": "it is a copy of a validation picture",

@@ -25,6 +25,7 @@ model = click.option("--model", metavar="NAME", default=DEFAULT_MODEL, help=MODE
 index_model = click.option("--model", metavar="NAME", help="Fail unless the index was made with this model.")
 device = click.option("--device", metavar="NAME", default="auto", help="cpu, cuda, cuda:1, mps, ...")
 exact = click.option("--exact", is_flag=True, help="Run the model in float32 in its own library. Slower.")
+label_field = click.option("--label-field", metavar="NAME", help="Take labels from this JSON field or table column.")
 as_json = click.option("--json", "as_json", is_flag=True, help="Print one JSON value.")
 
 

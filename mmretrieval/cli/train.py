@@ -22,11 +22,11 @@ def _switch(name: str, help: str) -> Any:
 
 @click.command(epilog=f"A flag overrides the recipe. {options.SOURCE_HELP} Quote a glob or braces.")
 @click.option(
-    "--train-data", metavar="SOURCE", multiple=True, required=True, help="Captioned pictures, or shards' URLs."
+    "--train-data", metavar="SOURCE", multiple=True, required=True, help="Pictures, triplets, or shards' URLs."
 )
 @click.option("--val-data", metavar="SOURCE", multiple=True, help="Default: a part of the training data.")
 @click.option("--out", metavar="DIR", required=True, help="A new folder, or that of this same run, to resume it.")
-@click.option("--config", metavar="RECIPE", help="A TOML file, or finetune (the default), finetune-quick, lora, ...")
+@click.option("--config", metavar="RECIPE", help="A TOML file, or finetune (the default), triplet-products, ...")
 @click.option("--model", metavar="NAME", help=f"{options.MODEL_HELP} Default: quality.")
 @_switch("--from-scratch", "Take only the model's architecture, with random weights.")
 @click.option("--batch-size", type=int, help="Pictures a step, in each process. Any size fits in memory.")
@@ -35,7 +35,14 @@ def _switch(name: str, help: str) -> Any:
 @click.option("--lr", type=float, help="The peak learning rate.")
 @click.option("--wd", type=float, help="Weight decay.")
 @click.option("--warmup", type=int, help="Warm-up steps. Default: a tenth of the run.")
-@click.option("--loss", help="infonce or sigmoid.")
+@click.option("--loss", help="infonce, sigmoid or triplet.")
+@click.option("--pairs", help="captions, labels, views, texts or verdicts. Default: what the data has.")
+@options.label_field
+@click.option("--margin", type=float, help="Of the triplet loss. Default: 0.2.")
+@click.option("--distance", help="squared, euclidean or cosine.")
+@click.option("--miner", help="all, batch-hard, semi-hard or curriculum.")
+@click.option("--per-identity", type=int, help="Pictures of each identity in a batch.")
+@click.option("--projection", type=int, help="The width of a projection head, or 0 for none.")
 @_switch("--lock-image", "Leave the picture tower as it is.")
 @_switch("--lock-text", "Leave the text tower as it is.")
 @click.option("--blend", type=float, help="The share of the weights' change to keep. Less forgets less.")
@@ -43,12 +50,13 @@ def _switch(name: str, help: str) -> Any:
 @click.option("--zeroshot-data", metavar="SOURCE", help="Labelled pictures, to measure forgetting.")
 @click.option("--zeroshot-labels-file", metavar="FILE", help="Their labels, one a line.")
 @click.option("--zeroshot-templates-file", metavar="FILE", help="Their templates, one a line.")
+@click.option("--val-every", type=int, help="Steps between validations. Default: what costs a tenth of the run.")
 @click.option("--seed", type=int, help="Decides the order, the held-out part and any random weights.")
 @click.option("--precision", help="auto, fp32, amp_bf16, or amp for float16.")
 @click.option("--micro-batch", type=int, help="Pictures in the model at once. Default: what fits.")
-@click.option("--workers", type=int, help="Threads that decode pictures. Default: one a core.")
+@click.option("--workers", type=int, help="Processes that decode pictures. Default: one a core.")
 @_switch("--fsdp", "Under torchrun, shard the model across the processes.")
-@_switch("--compile", "Use torch.compile. It takes minutes to start.")
+@_switch("--compile/--no-compile", "Use torch.compile. Default: for a long run on CUDA.")
 @_switch("--tensorboard", "Also write curves to DIR/tensorboard.")
 @options.device
 @options.as_json
@@ -61,9 +69,10 @@ def train(
     as_json: bool,
     **settings: Any,
 ) -> None:
-    """Tune a model on captioned pictures.
+    """Tune a model on captions, labels, marks, or pictures alone.
 
-    Writes DIR/model, DIR/metrics.jsonl and DIR/report.html. The same command again resumes.
+    Writes DIR/model, DIR/metrics.jsonl and DIR/report.html. The same command again resumes. Faces must be aligned
+    crops.
     """
     report = mmretrieval.train_model(
         recipe=config,

@@ -3,7 +3,7 @@
 import logging
 import os
 import unicodedata
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from pathlib import Path
 
 from mmretrieval.data.sample import LABEL_COLUMNS, Location, Sample, Skips, as_captions, as_text, pool
@@ -27,21 +27,28 @@ def read_listing(table: Path, skips: Skips) -> Iterator[Sample]:
     picture, caption, label = (
         next(filter(headings.__contains__, names), "") for names in (PICTURE_COLUMNS, CAPTION_COLUMNS, LABEL_COLUMNS)
     )
-    names = [as_text(row.pop(picture, None)).replace("\\", "/") for row in rows]
+    names = [as_text(row.pop(picture, None)) for row in rows]
     if not any(names):
         fix = f"its column {picture} must hold files' paths" if picture else "call that column filepath or image"
         raise UserError(f"{table} has no column with the paths of pictures; {fix}.")
-    root = _picture_root(table, list(filter(None, names)))
+    paths = locate_pictures(table, names)
 
     samples: dict[str, Sample] = {}
     for number, (name, row) in enumerate(zip(names, rows, strict=True), 1):
         if name:
-            path = _locate(root, name)
+            path = paths[name]
             captions, category = as_captions(row.pop(caption, None)), tidy(as_text(row.pop(label, None)))
             pool(samples, Sample(path, Location(path), captions, category or None, row))
         else:
             skips.add(f"{table}/row {number}", "it names no picture")
     yield from samples.values()
+
+
+def locate_pictures(table: Path, names: Iterable[str]) -> dict[str, str]:
+    """The absolute path for each name in the table's cells that is not blank."""
+    relative = {name: name.replace("\\", "/") for name in names if name}
+    root = _picture_root(table, list(relative.values())) if relative else table.parent
+    return {name: _locate(root, path) for name, path in relative.items()}
 
 
 def _locate(root: Path, name: str) -> str:

@@ -47,6 +47,10 @@ class Sample:
                 return tidy(as_text(self.metadata[key]))
         return (self.label or "") if wanted in LABEL_COLUMNS else ""
 
+    def labelled_by(self, name: str | None) -> "Sample":
+        """With that field as its label, if one is named."""
+        return replace(self, label=self.value(name) or None) if name else self
+
     def merged(self, other: "Sample") -> "Sample":
         """What two rows or sources say about one picture. Captions are pooled, and otherwise the first one wins."""
         captions = (*self.captions, *(caption for caption in other.captions if caption not in self.captions))

@@ -10,7 +10,9 @@ from typing import TYPE_CHECKING
 import numpy as np
 
 from mmretrieval.cache import GIB, cached, fingerprint, read_json
+from mmretrieval.encode.finishing import finished_images, finished_texts
 from mmretrieval.encode.towers import ImageTower, TextTower
+from mmretrieval.models.additions import Additions
 from mmretrieval.models.checkpoint import Checkpoint
 from mmretrieval.models.spec import ModelSpec
 
@@ -28,12 +30,13 @@ _MANIFEST = "manifest.json"
 class TorchEngine:
     """Runs a torch model as it is at the time of each call."""
 
-    def __init__(self, encoder: "DualEncoder", *, exact: bool) -> None:
+    def __init__(self, encoder: "DualEncoder", *, exact: bool, additions: Additions | None = None) -> None:
         from mmretrieval.encode.torch_towers import TorchImageTower, TorchTextTower
 
-        self.spec = encoder.spec
-        self.image: ImageTower = TorchImageTower(encoder, exact=exact)
-        self.text: TextTower = TorchTextTower(encoder, exact=exact)
+        additions = additions or Additions()
+        self.spec = additions.finish_spec(encoder.spec)
+        self.image = finished_images(TorchImageTower(encoder, exact=exact), additions)
+        self.text = finished_texts(lambda: TorchTextTower(encoder, exact=exact), additions)
 
 
 class CheckpointEngine:
@@ -45,23 +48,30 @@ class CheckpointEngine:
         self._exact = exact
         self._fast = int8 and not exact and device == "cpu"
         self._encoder: DualEncoder | None = None
-        self.spec = cached(
+        spec = cached(
             "specs",
             (checkpoint.fingerprint, ENGINE_VERSION),
             lambda entry: entry.write_text(self._load().spec.to_json()),
             lambda entry: ModelSpec.from_json(entry.read_text()),
         )
+        self.spec = checkpoint.additions.finish_spec(spec)
 
     @cached_property
     def image(self) -> ImageTower:
+        return finished_images(self._image_tower(), self._checkpoint.additions)
+
+    @cached_property
+    def text(self) -> TextTower:
+        return finished_texts(self._text_tower, self._checkpoint.additions)
+
+    def _image_tower(self) -> ImageTower:
         if folder := self._built("image"):
             from mmretrieval.encode.cpu.runtime import CpuImageTower
 
             return CpuImageTower(folder, self.spec.preprocess)
         return self._torch.image
 
-    @cached_property
-    def text(self) -> TextTower:
+    def _text_tower(self) -> TextTower:
         if folder := self._built("text"):
             from mmretrieval.encode.cpu.runtime import CpuTextTower
 

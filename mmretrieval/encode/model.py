@@ -14,6 +14,7 @@ from mmretrieval.data.sample import Sample, Skips
 from mmretrieval.encode.engines import CheckpointEngine, TorchEngine
 from mmretrieval.errors import UnreadableError, UserError
 from mmretrieval.files import StrPath
+from mmretrieval.models.additions import Additions
 from mmretrieval.models.checkpoint import Checkpoint
 from mmretrieval.models.devices import choose_device
 from mmretrieval.models.names import DEFAULT_MODEL, find_checkpoint
@@ -51,9 +52,9 @@ class Model:
         )
 
     @classmethod
-    def from_encoder(cls, encoder: "DualEncoder", *, exact: bool = False) -> Self:
+    def from_encoder(cls, encoder: "DualEncoder", *, exact: bool = False, additions: Additions | None = None) -> Self:
         """A view of a torch model, to evaluate it while it trains. The caller puts it in evaluation mode."""
-        return cls("in training", TorchEngine(encoder, exact=exact))
+        return cls("in training", TorchEngine(encoder, exact=exact, additions=additions))
 
     @property
     def checkpoint(self) -> Checkpoint:

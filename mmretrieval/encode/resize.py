@@ -5,7 +5,7 @@ from importlib.util import find_spec
 import numpy as np
 from PIL import Image
 
-from mmretrieval.models.preprocess import _crop_box, fit_picture
+from mmretrieval.models.preprocess import crop_box, fit_picture
 from mmretrieval.models.spec import Preprocess
 
 _FILTERS: dict[int, str] = {Image.Resampling.BILINEAR: "bilinear", Image.Resampling.BICUBIC: "catmull_rom"}
@@ -21,7 +21,7 @@ def fit_quickly(picture: Image.Image, preprocess: Preprocess) -> np.ndarray:
     """`fit_picture` in a third of the time. The filters are the same, and nearly all pixels too."""
     width, height = preprocess.width, preprocess.height
     whole = (0, 0, *picture.size)
-    left, top, right, bottom = _crop_box(picture.size, preprocess) if preprocess.fit == "crop" else whole
+    left, top, right, bottom = crop_box(picture.size, preprocess) if preprocess.fit == "crop" else whole
     shrinks = right - left > width and bottom - top > height and picture.width * picture.height <= _MAX_PIXELS
     if not (_INSTALLED and shrinks and preprocess.resample in _FILTERS and preprocess.fit != "pad"):
         return fit_picture(picture, preprocess)

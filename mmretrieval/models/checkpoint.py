@@ -9,6 +9,8 @@ from typing import TYPE_CHECKING, Literal
 
 from mmretrieval.cache import fingerprint
 from mmretrieval.errors import UserError, reason
+from mmretrieval.models import additions
+from mmretrieval.models.additions import Additions
 
 if TYPE_CHECKING:
     from mmretrieval.models.dual_encoder import DualEncoder
@@ -19,6 +21,7 @@ OPEN_CLIP_CONFIG = "open_clip_config.json"
 SETTINGS_FILES = (
     *(OPEN_CLIP_CONFIG, "config.json", "preprocessor_config.json", "processor_config.json", "*.index.json"),
     *("tokenizer*.json", "special_tokens_map.json", "added_tokens.json", "vocab.*", "merges.txt", "*.model"),
+    *(additions.SETTINGS_FILE, additions.HEAD_FILE),
 )
 WEIGHT_FILES: dict[Library, tuple[str, ...]] = {
     "open_clip": ("open_clip*.safetensors", "open_clip*.bin", "model.safetensors"),
@@ -67,6 +70,10 @@ class Checkpoint:
     def fingerprint(self) -> str:
         """A hash of weights, architecture, preprocessing and tokenizer."""
         return fingerprint(self.files)
+
+    @cached_property
+    def additions(self) -> Additions:
+        return Additions.read(self.folder)
 
     def copy_to(self, folder: Path) -> None:
         folder.mkdir()

@@ -14,7 +14,7 @@ def fit_picture(picture: Image.Image, preprocess: Preprocess) -> np.ndarray:
             fitted = picture.resize(frame, preprocess.resample)
         case "crop":
             # Resizing only the part that is kept gives the same pixels, in bounded memory even for a long panorama.
-            fitted = picture.resize(frame, preprocess.resample, box=_crop_box(picture.size, preprocess))
+            fitted = picture.resize(frame, preprocess.resample, box=crop_box(picture.size, preprocess))
         case "pad":
             ratio = max(picture.width / frame[0], picture.height / frame[1])
             width, height = (max(1, round(side / ratio)) for side in picture.size)
@@ -24,7 +24,7 @@ def fit_picture(picture: Image.Image, preprocess: Preprocess) -> np.ndarray:
     return np.asarray(fitted)
 
 
-def _crop_box(size: tuple[int, int], preprocess: Preprocess) -> tuple[float, float, float, float]:
+def crop_box(size: tuple[int, int], preprocess: Preprocess) -> tuple[float, float, float, float]:
     frame = (preprocess.width, preprocess.height)
     if preprocess.short_side:
         resized = [int(preprocess.short_side * side / min(size)) for side in size]

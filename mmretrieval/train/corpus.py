@@ -1,15 +1,17 @@
-"""The captioned samples of a source, which may be far too many to list."""
+"""The samples of a source, which may be far too many to list."""
 
 import random
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
+from itertools import chain
 from typing import Self
 
 from mmretrieval.data.parallel import map_ahead
 from mmretrieval.data.remote import is_remote
 from mmretrieval.data.sample import Sample, Skips
+from mmretrieval.data.shard_lists import read_shards
 from mmretrieval.data.shards import read_shard
-from mmretrieval.data.sources import read_samples, shard_names, with_captions
+from mmretrieval.data.sources import read_samples, shard_names
 from mmretrieval.errors import UserError
 
 WINDOW = 4
@@ -44,21 +46,33 @@ class Corpus:
         listed, probed = read_samples(loose, skips) if loose else [], _list(probes, skips)
         if not listed and not probed:
             raise UserError(f"There are no pictures in {parts[0]}; give a folder of pictures, a table or shards.")
-        known = with_captions(listed + probed, skips)
         if small:
-            return cls([known], known, len(known))
-        unopened = (len(shards) - WINDOW) * sum(bool(sample.captions) for sample in probed) // WINDOW
-        return cls([*shards, listed] if listed else shards, known, len(known) + unopened)
+            return cls.of(listed + probed)
+        size = len(listed) + len(shards) * len(probed) // WINDOW
+        return cls([*shards, listed] if listed else shards, listed + probed, size)
+
+    @classmethod
+    def of(cls, samples: Sequence[Sample]) -> Self:
+        return cls([samples], samples, len(samples))
+
+    def keeping(self, usable: Sequence[Sample]) -> Self:
+        """`usable` are some of the known samples. As large a share of the unknown ones is taken to be usable."""
+        if self.size == len(self.known):
+            return self.of(usable)
+        return replace(self, known=usable, size=self.size * len(usable) // len(self.known))
 
     def without(self, samples: Iterable[Sample]) -> Self:
         paths = frozenset(sample.path for sample in samples)
         known = [sample for sample in self.known if sample.path not in paths]
         return replace(self, known=known, size=self.size - len(self.known) + len(known), left_out=paths)
 
-    def read(self, pieces: Iterable[Piece], skips: Skips) -> list[Sample]:
+    def read(self, pieces: Sequence[Piece], skips: Skips) -> list[Sample]:
         return [sample for sample in _list(pieces, skips) if sample.path not in self.left_out]
 
 
-def _list(pieces: Iterable[Piece], skips: Skips) -> list[Sample]:
-    listings = map_ahead(lambda piece: list(read_shard(piece, skips)) if isinstance(piece, str) else piece, pieces)
-    return [sample for listing in listings for sample in listing]
+def _list(pieces: Sequence[Piece], skips: Skips) -> list[Sample]:
+    shards = [piece for piece in pieces if isinstance(piece, str)]
+    listed = [sample for piece in pieces if not isinstance(piece, str) for sample in piece]
+    if any(map(is_remote, shards)):  # Threads are enough to wait for downloads.
+        return [*chain.from_iterable(map_ahead(lambda shard: list(read_shard(shard, skips)), shards)), *listed]
+    return [*read_shards(shards, skips), *listed]

@@ -1,92 +1,105 @@
-"""From drawn samples to pixels and tokens."""
+"""From one drawn sample to pixels and captions. It runs in worker processes, so nothing here imports torch."""
 
-import math
 import random
-import threading
-from collections.abc import Collection, Generator
-from dataclasses import dataclass, field
-from itertools import chain
-from typing import NamedTuple
+from dataclasses import dataclass
+from functools import cache
+from pathlib import Path
+from typing import TYPE_CHECKING, NamedTuple
 
 import numpy as np
-from PIL import Image
 
-from mmretrieval.data.parallel import attempt, batched, map_ahead
 from mmretrieval.data.pictures import read_picture
-from mmretrieval.data.sample import Sample
+from mmretrieval.data.sample import Location, Sample
 from mmretrieval.data.storage import digest_of, read_bytes
 from mmretrieval.encode.model import tokenizable
-from mmretrieval.errors import UnreadableError, UserError
-from mmretrieval.models.dual_encoder import DualEncoder
-from mmretrieval.models.preprocess import fit_picture
+from mmretrieval.encode.resize import fit_quickly
+from mmretrieval.errors import UnreadableError
+from mmretrieval.models.spec import Preprocess
+from mmretrieval.train.augment import augment
 from mmretrieval.train.recipe import Recipe
-from mmretrieval.train.stream import Draw, Position, Stream
+from mmretrieval.train.verdicts import pictures_of
 
-_DRAWS_A_TASK = 32
-_MAX_MISSES = 10_000
+if TYPE_CHECKING:
+    from mmretrieval.encode.cpu.tokenizer import Tokenizer
 
 
 class Example(NamedTuple):
     pixels: np.ndarray
-    """uint8 [height, width, 3]"""
-    tokens: np.ndarray
-    """int64 [captions, context_length]"""
-    digest: bytes
-    """Of the picture's file."""
+    """uint8 [pictures, height, width, 3]"""
+    picture_ids: tuple[int, ...]
+    """Equal for copies of a file."""
+    texts: list[str]
+    tokens: np.ndarray | None
+    """int64 [texts, context_length], if the worker has a tokenizer."""
+    group: int
+    """Equal for examples that belong together."""
+    margin: float
 
 
 @dataclass(frozen=True)
 class Loader:
-    encoder: DualEncoder
     recipe: Recipe
-    _tokenizing: threading.Lock = field(default_factory=threading.Lock)  # transformers' tokenizers are not reentrant.
+    preprocess: Preprocess
+    tokenizer: Path | None = None
+    """The folder of one that needs no torch."""
 
-    def load(self, sample: Sample, seed: str) -> Example:
-        """The same seed gives the same captions and the same crop."""
+    def __call__(self, job: tuple[Sample, str]) -> Example:
+        """A sample and a seed. The same seed gives the same captions and the same crops."""
+        (sample, seed), recipe = job, self.recipe
+        chance = random.Random(seed)
+        texts = tokenizable(self._texts(sample, chance))
+        pixels, ids = [], []
+        for shown in self._pictures(sample):
+            data = read_bytes(shown)
+            try:
+                picture = read_picture(data, at_least=self.preprocess.decode_at_least)
+            except UnreadableError as error:
+                raise UnreadableError(shown.path, error.reason) from error
+            for _ in range(2 if recipe.pairs == "views" else 1):
+                pixels.append(fit_quickly(augment(picture, recipe, chance), self.preprocess))
+                ids.append(id_of(digest_of(data)))
+        name = sample.label if recipe.pairs == "labels" else "\n".join(sample.captions)
+        return Example(
+            np.array(pixels, np.uint8).reshape(-1, self.preprocess.height, self.preprocess.width, 3),
+            tuple(ids),
+            texts,
+            _tokenizer(self.tokenizer)(texts) if self.tokenizer and texts else None,
+            ids[0] if recipe.pairs == "views" else group_of(str(name)),
+            recipe.margins.get(sample.value(recipe.category_field), recipe.margin) if recipe.margins else recipe.margin,
+        )
+
+    def _pictures(self, sample: Sample) -> list[Sample]:
+        if self.recipe.pairs == "verdicts":
+            return [Sample(path, Location(path)) for path in pictures_of(sample)]
+        return [] if self.recipe.pairs == "texts" else [sample]
+
+    def _texts(self, sample: Sample, chance: random.Random) -> list[str]:
+        if self.recipe.pairs in ("labels", "views"):
+            return []
+        if self.recipe.pairs == "verdicts":  # Every example has a text, so that all ranks run both towers.
+            return [*sample.captions] or [""]
         if not sample.captions:
             raise UnreadableError(sample.path, "it has no caption")
-        chance, preprocess = random.Random(seed), self.encoder.preprocess
-        data = read_bytes(sample)
-        try:
-            picture = read_picture(data, at_least=preprocess.decode_at_least)
-        except UnreadableError as error:
-            raise UnreadableError(sample.path, error.reason) from error
-        if self.recipe.crop_scale < 1:
-            picture = _random_crop(picture, self.recipe.crop_scale, chance)
-        captions = chance.sample(sample.captions, min(self.recipe.captions, len(sample.captions)))
-        with self._tokenizing:
-            tokens = self.encoder.tokenize(tokenizable(captions))
-        return Example(fit_picture(picture, preprocess), tokens, digest_of(data))
-
-    def examples(
-        self, stream: Stream, position: Position | None, held_out: Collection[bytes]
-    ) -> Generator[tuple[Example, Position], None, None]:
-        """The stream's usable examples, in order, loaded ahead by threads. `held_out` are digests never to yield."""
-
-        def load(draw: Draw) -> Example:
-            example = self.load(draw.sample, draw.seed)
-            if example.digest in held_out:
-                raise UnreadableError(draw.sample.path, "it is a copy of a validation picture")
-            return example
-
-        def load_all(draws: list[Draw]) -> list[tuple[Draw, Example | UnreadableError]]:
-            return [(draw, attempt(load, draw)) for draw in draws]
-
-        tasks, misses = batched(stream.draws(position), _DRAWS_A_TASK), 0
-        workers = 1 if self.recipe.workers == 0 else self.recipe.workers
-        for draw, result in chain.from_iterable(map_ahead(load_all, tasks, workers)):
-            if isinstance(result, Example):
-                misses = 0
-                yield result, draw.position
-                continue
-            stream.skips.add_error(result)
-            misses += 1
-            if misses > min(20 * stream.size, _MAX_MISSES):
-                raise UserError(f"No training picture can be used (the last: {result.reason}); check --train-data.")
+        return chance.sample(sample.captions, min(self.recipe.captions, len(sample.captions)))
 
 
-def _random_crop(picture: Image.Image, least_area: float, chance: random.Random) -> Image.Image:
-    side = math.sqrt(chance.uniform(least_area, 1))
-    width, height = (math.ceil(side * length) for length in picture.size)
-    left, top = chance.randint(0, picture.width - width), chance.randint(0, picture.height - height)
-    return picture.crop((left, top, left + width, top + height))
+def fixed_example(loader: Loader, sample: Sample) -> Example:
+    """The same in every run."""
+    return loader((sample, sample.key))
+
+
+def id_of(digest: bytes) -> int:
+    return int.from_bytes(digest[:7])
+
+
+def group_of(name: str) -> int:
+    return id_of(digest_of(name.encode(errors="surrogatepass")))
+
+
+@cache
+def _tokenizer(folder: Path) -> "Tokenizer":
+    from mmretrieval.encode.cpu.tokenizer import Tokenizer
+
+    tokenizer = Tokenizer(folder)
+    tokenizer.settle(always=True)
+    return tokenizer

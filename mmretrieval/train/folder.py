@@ -15,9 +15,10 @@ from torch import Tensor
 from mmretrieval.cache import read_json
 from mmretrieval.errors import UserError, reason
 from mmretrieval.files import StrPath, absolute, remove, staged
-from mmretrieval.models.dual_encoder import DualEncoder
+from mmretrieval.train.candidates import Candidate
+from mmretrieval.train.judges import Verdict
 from mmretrieval.train.stream import Position
-from mmretrieval.train.validation import Verdict
+from mmretrieval.train.watch import Watch
 
 FORMAT_VERSION = 1
 
@@ -29,8 +30,9 @@ class Progress:
     step: int = 0
     positions: list[Position] = field(default_factory=list)
     """Of each rank's stream."""
-    failures: int = 0
-    """Steps in a row that were not finite."""
+    neighbours: list[list[int]] = field(default_factory=list)
+    """From the last offline mining."""
+    watch: Watch = field(default_factory=Watch)
 
 
 class RunFolder:
@@ -45,6 +47,7 @@ class RunFolder:
         self._validations = self.path / "validations.json"
         self._skipped = self.path / "skipped.json"
         self._checkpoint = self.path / "checkpoint.safetensors"
+        self._memos = self.path / "frozen"
 
     def check(self, settings: Mapping[str, Any]) -> None:
         """Refuses a folder that holds anything but a run with these settings. Writes nothing."""
@@ -77,7 +80,7 @@ class RunFolder:
                 remove(draft)
             if self._is_blank():
                 remove(self.model)
-                remove(self.start)
+                self.drop_working_files()
                 _write(self._settings, {"format_version": FORMAT_VERSION, **settings})
             yield
 
@@ -108,16 +111,18 @@ class RunFolder:
         if reasons:
             _write(self._skipped, self.skipped() | dict(reasons))
 
-    def save_model(self, encoder: DualEncoder) -> None:
-        """Only the weights' file differs from one save to the next, so file by file the folder stays a whole model."""
-        if not self.model.exists():
-            with staged(self.model) as draft:
-                return encoder.save(draft)
-        draft = self.path / ".model.partial"
-        encoder.save(draft)
-        for file in draft.iterdir():
-            file.replace(self.model / file.name)
-        return draft.rmdir()
+    def save_model(self, candidate: Candidate) -> None:
+        """A kill between the two renames leaves no model, and never a mixture. Resuming saves it again."""
+        with staged(self.model) as draft:
+            candidate.encoder.cpu().save(draft)
+            candidate.additions.write(draft)
+            if self.model.exists():
+                self.model.rename(self.path / ".model.partial")
+        remove(self.path / ".model.partial")
+
+    def memo(self, rank: int) -> Path:
+        self._memos.mkdir(exist_ok=True)
+        return self._memos / f"{rank}.sqlite"
 
     def save_checkpoint(self, progress: Progress, tensors: dict[str, Tensor]) -> None:
         header = {"format_version": str(FORMAT_VERSION), "progress": json.dumps(asdict(progress))}
@@ -131,7 +136,8 @@ class RunFolder:
             return None
         try:
             with safetensors.safe_open(self._checkpoint, "pt") as file:
-                progress = Progress(**json.loads(file.metadata()["progress"]))
+                fields = json.loads(file.metadata()["progress"])
+            progress = Progress(**fields | {"watch": Watch(**fields["watch"])})
             return progress, safetensors.torch.load_file(self._checkpoint)
         except safetensors.SafetensorError as error:
             raise UserError(
@@ -141,6 +147,7 @@ class RunFolder:
     def drop_working_files(self) -> None:
         remove(self._checkpoint)
         remove(self.start)
+        remove(self._memos)
 
     def _is_blank(self) -> bool:
         """Whether no run got as far as its first validation here. One that failed to start has no claim."""

@@ -2,6 +2,7 @@
 
 from typing import Any
 
+import numpy as np
 import torch
 from open_clip.transformer import QuickGELU, ResidualAttentionBlock, VisionTransformer
 from torch import Tensor, nn
@@ -12,6 +13,9 @@ from mmretrieval.models.open_clip_encoder import OpenClipEncoder
 ROW_LENGTH = 128
 """Tokens in a row of packed captions. Longer rows waste less at their ends, and more in attention."""
 _QUICK_GELU_SCALE = 1.702
+
+Wanted = tuple[Tensor, Tensor] | None
+"""The rows and places of the tokens that are pooled. None: each row's first."""
 
 
 class LeanClip(OpenClipEncoder):
@@ -37,8 +41,7 @@ class LeanClip(OpenClipEncoder):
 
     def image_features(self, pixels: Tensor) -> Tensor:
         vit = self.network.visual
-        rows = torch.arange(len(pixels), device=pixels.device)
-        pooled = _run(vit.transformer, vit._embeds(pixels), None, (rows, torch.zeros_like(rows)))
+        pooled = _run(vit.transformer, vit._embeds(pixels), None, None)
         return vit.ln_post(pooled) @ vit.proj
 
     def text_features(self, tokens: Tensor) -> Tensor:
@@ -56,11 +59,14 @@ class LeanBlock(nn.Module):
         self.ln_1, self.attn, self.ls_1 = block.ln_1, block.attn, block.ls_1
         self.ln_2, self.mlp, self.ls_2 = block.ln_2, block.mlp, block.ls_2
 
-    def forward(self, hidden: Tensor, mask: Tensor | None, wanted: tuple[Tensor, Tensor] | None = None) -> Tensor:
-        """[rows, length, width] to the same, or to [n, width] if only the tokens at n rows and places are `wanted`."""
-        hidden = hidden + self.ls_1(self.attn(self.ln_1(hidden), attn_mask=mask))
-        if wanted is not None:
-            hidden = hidden[wanted]
+    def forward(self, hidden: Tensor, mask: Tensor | None, last: bool = False, wanted: Wanted = None) -> Tensor:
+        """[rows, length, width] to the same, or in the `last` block to [n, width]: only the tokens that are pooled."""
+        normed = self.ln_1(hidden)
+        if last and wanted is None:
+            hidden = hidden[:, 0] + self.ls_1(self.attn(normed[:, :1], k_x=normed, v_x=normed)[:, 0])
+        else:
+            hidden = hidden + self.ls_1(self.attn(normed, attn_mask=mask))
+            hidden = hidden if wanted is None else hidden[wanted]
         return hidden + self.ls_2(self._feed_forward(self.ln_2(hidden)))
 
     def _feed_forward(self, normed: Tensor) -> Tensor:
@@ -80,20 +86,22 @@ def pack(lengths: list[int]) -> tuple[Tensor, Tensor, Tensor]:
     caption's last slot, counted through all rows.
     """
     width = max(min(ROW_LENGTH, sum(lengths)), *lengths)
-    slots: list[tuple[int, int]] = []
-    ends = []
-    for caption, length in enumerate(lengths):
-        if (room := -len(slots) % width) < length:
-            slots += [(-1, 0)] * room
-        slots += [(caption, place) for place in range(length)]
-        ends.append(len(slots) - 1)
-    slots += [(-1, 0)] * (-len(slots) % width)
-    captions, places = torch.tensor(slots).view(-1, width, 2).unbind(dim=2)
-    return captions, places, torch.tensor(ends)
+    starts, used = [], 0
+    for length in lengths:
+        if (room := -used % width) < length:
+            used += room
+        starts.append(used)
+        used += length
+    owners = np.repeat(np.arange(len(lengths)), lengths)
+    steps = np.arange(len(owners)) - np.searchsorted(owners, owners)
+    slots = np.tile([[-1], [0]], used + -used % width)
+    slots[:, np.take(starts, owners) + steps] = owners, steps
+    captions, places = torch.from_numpy(slots).view(2, -1, width)
+    return captions, places, torch.from_numpy(np.add(starts, lengths) - 1)
 
 
-def _run(stack: Any, hidden: Tensor, mask: Tensor | None, wanted: tuple[Tensor, Tensor]) -> Tensor:
+def _run(stack: Any, hidden: Tensor, mask: Tensor | None, wanted: Wanted) -> Tensor:
     *lower, last = stack.resblocks
     for block in lower:
         hidden = block(hidden, mask)
-    return last(hidden, mask, wanted)
+    return last(hidden, mask, True, wanted)

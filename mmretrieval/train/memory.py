@@ -2,25 +2,24 @@
 
 import ctypes
 import platform
-from collections.abc import Sequence
 
 import torch
 from torch import Tensor
 
 from mmretrieval.cache import GIB
-from mmretrieval.train.examples import Example
-from mmretrieval.train.pairs import PictureCaptionPairs, collate
+from mmretrieval.train.pairs import Batch, Pairs
 
 CPU_BUDGET = 4 * GIB
 """Bytes of activations at most, and less for a small model. A CPU is no quicker with more."""
 _M_TRIM_THRESHOLD, _M_MMAP_MAX = -1, -4
 
 
-def choose_micro_batch(pairs: PictureCaptionPairs, probe: Sequence[Example], batch_size: int) -> int:
+def choose_micro_batch(pairs: Pairs, probe: Batch, batch_size: int) -> int:
     """The whole batch if it fits. The choice rests on total and not on free memory, so a resumed run repeats it."""
     device = pairs.encoder.device
     # The weights are kept for the backward pass too, but only once.
-    each = (_kept_bytes(pairs, [*probe, *probe]) - _kept_bytes(pairs, probe)) / len(probe)
+    doubled = Batch(*(torch.cat([field, field]) for field in probe))
+    each = (_kept_bytes(pairs, doubled) - _kept_bytes(pairs, probe)) / len(probe.groups)
     fitting = int(_budget(pairs) / max(each, 1))
     if batch_size <= fitting:
         return batch_size
@@ -36,7 +35,7 @@ def reuse_freed_memory() -> None:
         libc.mallopt(_M_TRIM_THRESHOLD, -1)
 
 
-def _budget(pairs: PictureCaptionPairs) -> float:
+def _budget(pairs: Pairs) -> float:
     device = pairs.encoder.device
     if device.type == "cuda":
         total = torch.cuda.get_device_properties(device).total_memory
@@ -49,7 +48,7 @@ def _budget(pairs: PictureCaptionPairs) -> float:
     return 0.6 * max(total - held, total / 10)
 
 
-def _kept_bytes(pairs: PictureCaptionPairs, examples: Sequence[Example]) -> int:
+def _kept_bytes(pairs: Pairs, batch: Batch) -> int:
     """What a forward pass keeps for the backward pass."""
     kept = {}
 
@@ -58,5 +57,5 @@ def _kept_bytes(pairs: PictureCaptionPairs, examples: Sequence[Example]) -> int:
         kept[storage.data_ptr()] = storage
 
     with torch.autograd.graph.saved_tensors_hooks(keep, lambda nothing: nothing):
-        pairs(collate(examples, pairs.encoder.device))
+        pairs(batch)
     return sum(storage.nbytes() for storage in kept.values())

@@ -1,79 +1,114 @@
-"""What the loss compares: each picture with its captions."""
+"""The model as training sees it: a batch in, and out all that the loss needs."""
 
 import math
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from typing import NamedTuple
 
-import numpy as np
 import torch
 from torch import Tensor, nn
+from torch.nn.functional import cross_entropy, normalize
 
-from mmretrieval.data.storage import digest_of
 from mmretrieval.models.dual_encoder import DualEncoder
-from mmretrieval.train.examples import Example
-from mmretrieval.train.losses import Features, sigmoid_loss
+from mmretrieval.train.comparisons import Side, pictures_with_captions
+from mmretrieval.train.losses import sigmoid_loss
+from mmretrieval.train.recipe import Recipe
 
 MAX_LOGIT_SCALE = math.log(100)
+_CLASS_LOGIT_SCALE = 16
 
 
 class Batch(NamedTuple):
+    """n examples with p pictures and t texts, in the computer's memory. The last six fields are those of `Features`."""
+
     pixels: Tensor
-    """uint8 [n, height, width, 3]"""
+    """uint8 [p, height, width, 3]"""
     tokens: Tensor
-    """int64 [t, context_length]. The remaining fields are those of `Features`."""
-    caption_counts: Tensor
+    """int64 [t, context_length]"""
     image_ids: Tensor
     text_ids: Tensor
+    image_counts: Tensor
+    text_counts: Tensor
+    groups: Tensor
+    margins: Tensor
 
 
-def collate(examples: Sequence[Example], device: torch.device) -> Batch:
-    tokens = np.concatenate([example.tokens for example in examples])
-    arrays = (
-        np.stack([example.pixels for example in examples]),
-        tokens,
-        np.array([len(example.tokens) for example in examples]),
-        _ids(example.digest for example in examples),
-        _ids(digest_of(row.tobytes()) for row in tokens),  # Captions are the same if the model reads them the same.
-    )
-    return Batch(*(torch.from_numpy(array).to(device) for array in arrays))
+class Features(NamedTuple):
+    """The features of two batches join field by field."""
+
+    images: Tensor
+    """Unit vectors [p, dimension]."""
+    texts: Tensor
+    image_ids: Tensor
+    """[p], equal for copies."""
+    text_ids: Tensor
+    image_counts: Tensor
+    """[n]: how many pictures each example has."""
+    text_counts: Tensor
+    groups: Tensor
+    """[n], equal for examples that belong together."""
+    margins: Tensor
+    """[n]"""
+    class_losses: Tensor
+    """[n], or empty if the recipe has no classifier."""
+    logit_scale: Tensor
+    """The inverse temperature, once for each batch that was joined. `logit_bias` likewise."""
+    logit_bias: Tensor
+
+    @property
+    def sides(self) -> tuple[Side, Side]:
+        return Side(self.images, self.image_ids, self.image_counts), Side(self.texts, self.text_ids, self.text_counts)
 
 
-def _ids(digests: Iterable[bytes]) -> np.ndarray:
-    return np.array([int.from_bytes(digest[:7]) for digest in digests], dtype=np.int64)
-
-
-class PictureCaptionPairs(nn.Module):
+class Pairs(nn.Module):
     """Every trained weight is reached through `forward`, the temperature too, as DDP and FSDP require."""
 
-    def __init__(self, encoder: DualEncoder) -> None:
+    classes: Tensor
+
+    def __init__(self, encoder: DualEncoder, recipe: Recipe, groups: Sequence[int] = ()) -> None:
+        """`groups` are those that a classifier tells apart, in rising order."""
         super().__init__()
         self.encoder = encoder
         # SigLIP's temperature is beyond CLIP's limit from the start.
         self._max_logit_scale = max(MAX_LOGIT_SCALE, encoder.logit_scale.item())
         # A model with no bias of its own borrows this one. It changes no ranking, so the saved model can do without.
-        self.spare_bias = nn.Parameter(torch.zeros(1, device=encoder.device), requires_grad=False)
+        self.spare_bias = nn.Parameter(torch.zeros(1))
         for scalar in (encoder.logit_scale, self.logit_bias):
             scalar.data = scalar.data.reshape(1)  # FSDP cannot shard a tensor with no dimensions.
-        self.logit_bias.requires_grad_(False)
+        self.spare_bias.requires_grad_(False)
+        self.logit_bias.requires_grad_(recipe.loss == "sigmoid")
+        encoder.logit_scale.requires_grad_(recipe.learns_temperature)
+        width = min(recipe.projection or encoder.dimension, encoder.dimension)
+        self.head = nn.Linear(encoder.dimension, width) if recipe.projection else None
+        self.centres = nn.Parameter(torch.randn(len(groups), width)) if recipe.classifies else None
+        self.register_buffer("classes", torch.tensor(groups), persistent=False)
 
     @property
     def logit_bias(self) -> nn.Parameter:
         return self.spare_bias if self.encoder.logit_bias is None else self.encoder.logit_bias
 
     def forward(self, batch: Batch) -> Features:
-        images, texts = self.encoder.encode_pixels(batch.pixels), self.encoder.encode_tokens(batch.tokens)
-        return Features(images, texts, *batch[2:], self.encoder.logit_scale.exp(), self.logit_bias.clone())
+        encoder = self.encoder
+        pixels, tokens, *rest = (field.to(encoder.device, non_blocking=True) for field in batch)
+        nothing = torch.empty(0, encoder.dimension, device=encoder.device)
+        texts = encoder.encode_tokens(tokens) if len(tokens) else nothing
+        images = encoder.encode_pixels(pixels) if len(pixels) else nothing
+        features = Features(images, texts, *rest, nothing[:, 0], encoder.logit_scale.exp(), self.logit_bias.clone())  # type: ignore[call-arg]
+        with torch.autocast(encoder.device.type, enabled=False):
+            if self.head:
+                features = features._replace(images=normalize(self.head(images), dim=1))
+            if self.centres is not None:
+                logits = _CLASS_LOGIT_SCALE * features.images @ normalize(self.centres, dim=1).T
+                targets = torch.searchsorted(self.classes, features.groups)
+                features = features._replace(class_losses=cross_entropy(logits, targets, reduction="none"))
+        return features
 
     @torch.no_grad()
-    def learn_bias(self, batch: Batch) -> None:
-        """Lets the bias train. A borrowed one starts where it suits `batch`, or its first steps would do harm."""
-        self.logit_bias.requires_grad_(True)
-        if self.encoder.logit_bias is None:
-            features = self(batch)
-            choices = torch.linspace(-1, 1, 201, device=features.images.device)[:, None] * features.logit_scale
-            self.spare_bias.copy_(
-                min(choices, key=lambda bias: sigmoid_loss(features._replace(logit_bias=bias)).item())
-            )
+    def fit_spare_bias(self, batch: Batch) -> None:
+        """A borrowed bias starts where it suits `batch`, or its first steps would do harm."""
+        features = self(batch)
+        comparison, scale = pictures_with_captions(*features.sides)[0], features.logit_scale
+        choices = torch.linspace(-1, 1, 201, device=scale.device)[:, None] * scale
+        self.spare_bias.copy_(min(choices, key=lambda bias: sigmoid_loss(comparison, scale, bias).item()))
 
     @torch.no_grad()
     def limit_temperature(self) -> None:

@@ -2,18 +2,26 @@
 
 import hashlib
 import math
+import shutil
 from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import Any, Self
 
-from mmretrieval.data.sample import Skips
+from torch.utils._triton import has_triton
+
+from mmretrieval.data.sample import Sample, Skips
 from mmretrieval.data.sources import Source, read_samples, source_parts, with_labels
 from mmretrieval.errors import UserError
-from mmretrieval.train.corpus import Corpus
+from mmretrieval.evaluate.identity import require_identities
+from mmretrieval.train.identities import IdentityStream
 from mmretrieval.train.recipe import FREE_SETTINGS, Recipe
+from mmretrieval.train.selection import held_out_part, training_corpus, validation_samples, with_pairs
 from mmretrieval.train.stream import Stream
 from mmretrieval.train.team import Team
-from mmretrieval.train.validation import Validation, ZeroShot, choose_held_out
+from mmretrieval.train.validation import Validation, ZeroShot
+
+_WORTH_COMPILING = 1_000_000
+"""Samples for each process."""
 
 
 @dataclass(frozen=True)
@@ -29,17 +37,24 @@ class Plan:
         parts, weights = source_parts(train, urls=True), recipe.train_weights
         if weights and len(weights) != len(parts):
             raise UserError(f"There are {len(weights)} weights for {len(parts)} training sources; give one for each.")
-        corpora = [Corpus.open(group, skips) for group in ([[part] for part in parts] if weights else [parts])]
+        recipe = with_pairs(recipe, parts)
+        corpora = [
+            training_corpus(some, recipe, skips) for some in ([[part] for part in parts] if weights else [parts])
+        ]
+        known = [sample for corpus in corpora for sample in corpus.known]
+        _check_margins(recipe, known)
         if val:
-            held_out = Corpus.open(source_parts(val, urls=True), skips, whole=True).known
+            held_out = validation_samples(source_parts(val, urls=True), recipe, skips)
         else:
-            held_out = choose_held_out([sample for corpus in corpora for sample in corpus.known], recipe.seed, skips)
+            held_out = held_out_part(known, recipe, skips)
         corpora = [corpus.without(held_out) for corpus in corpora]
         if not all(corpus.size for corpus in corpora):
             raise UserError("A training source has only validation pictures; change --val-data, or leave it out.")
         labelled = with_labels(read_samples(zeroshot.source, skips), skips) if zeroshot else []
         stream = Stream(corpora, weights or [1], recipe.seed, skips, team.rank, team.size)
-        return cls(recipe, team, stream, Validation(held_out, skips, zeroshot, labelled))
+        if recipe.pairs == "labels":
+            stream = _by_identity(stream, recipe)
+        return cls(recipe, team, stream, Validation(held_out, recipe, skips, zeroshot, labelled))
 
     @property
     def samples_a_step(self) -> int:
@@ -51,22 +66,59 @@ class Plan:
 
     @property
     def validation_steps(self) -> list[int]:
-        return self.validation.schedule(self.steps, self.samples_a_step, self.recipe.val_every)
+        return self.validation.schedule(self.steps, self.samples_a_step)
+
+    @property
+    def compiles(self) -> bool:
+        """Compiling takes about a minute, which only a long run on CUDA earns back. Triton needs a C compiler."""
+        if self.recipe.compile is not None:
+            return self.recipe.compile
+        device, long = self.team.device, self.steps * self.recipe.batch_size >= _WORTH_COMPILING
+        return long and device.type == "cuda" and has_triton() and bool(shutil.which("cc"))
+
+    @property
+    def repeats_pixels(self) -> bool:
+        """Whether training will show the model the same pixels more than once."""
+        surveys = self.recipe.projection or self.recipe.mine_every or self.recipe.classifies
+        return not self.recipe.augments and bool(surveys or self.steps * self.samples_a_step > 1.5 * self.stream.size)
 
     @property
     def settings(self) -> dict[str, Any]:
         """What must be the same for one run to carry on another."""
         corpora, validation = self.stream.corpora, self.validation
         shards = [piece for corpus in corpora for piece in corpus.pieces if isinstance(piece, str)]
-        known = [(sample.path, sample.captions) for corpus in corpora for sample in corpus.known]
+        known = [self._facts(sample) for corpus in corpora for sample in corpus.known]
         prompts = [validation.zeroshot.labels, validation.zeroshot.templates] if validation.zeroshot else []
         return {
             **self.recipe.model_dump(exclude=FREE_SETTINGS),
             "processes": self.team.size,
-            "validation_data": _digest((sample.path, sample.captions) for sample in validation.samples),
+            "validation_data": _digest(map(self._facts, validation.samples)),
             "training_data": _digest([*shards, *known]),
             "zeroshot_data": _digest([*prompts, *(sample.path for sample in validation.labelled)]),
         }
+
+    def _facts(self, sample: Sample) -> tuple[object, ...]:
+        uses_metadata = self.recipe.margins or self.recipe.pairs == "verdicts"
+        return sample.path, sample.captions, sample.label, sample.metadata if uses_metadata else None
+
+
+def _by_identity(stream: Stream, recipe: Recipe) -> IdentityStream:
+    require_identities(stream.corpora[0].known, "training data")
+    batch_size = recipe.batch_size * stream.ranks
+    if batch_size < 3:
+        raise UserError(f"A batch of {batch_size} holds no triplet; give --batch-size 4 or more.")
+    return IdentityStream(
+        **vars(stream), batch_size=batch_size, per_identity=min(recipe.per_identity, max(2, batch_size // 2))
+    )
+
+
+def _check_margins(recipe: Recipe, samples: Iterable[Sample]) -> None:
+    used = {sample.value(recipe.category_field) for sample in samples} if recipe.margins else set()
+    if unknown := sorted(recipe.margins.keys() - used):
+        raise UserError(
+            f"The recipe has a margin for {unknown[0]!r}, which is no sample's {recipe.category_field}; "
+            "correct the name, or set category_field."
+        )
 
 
 def _digest(items: Iterable[object]) -> str:

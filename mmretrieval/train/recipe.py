@@ -9,6 +9,7 @@ from pydantic import (
     BaseModel,
     ConfigDict,
     Field,
+    NonNegativeFloat,
     NonNegativeInt,
     PositiveFloat,
     PositiveInt,
@@ -23,6 +24,8 @@ from mmretrieval.files import StrPath, absolute
 FREE_SETTINGS = {"micro_batch", "workers", "compile", "save_minutes", "tensorboard"}
 """These say how the work is done and not what is learned, so they may change when a run resumes."""
 
+_BASES = {"labels": "triplet-products", "views": "simclr", "texts": "text-matching", "verdicts": "triplet-marks"}
+"""For each kind of pairs but captions, the recipe that supplies the keys that another leaves out."""
 _PACKAGE = Path(__file__).parents[1]
 
 
@@ -43,21 +46,43 @@ class Recipe(BaseModel):
     top_blocks: NonNegativeInt | Literal["all"] = 6
     lora_rank: NonNegativeInt = 0
     blend: Annotated[float, Field(gt=0, le=1)] = 0.6
+    projection: NonNegativeInt = 0
+    keep_text: bool = True
 
     # What a step sees.
+    pairs: Literal["captions", "labels", "views", "texts", "verdicts"] | None = None
+    label_field: str | None = None
     batch_size: PositiveInt = 64
+    per_identity: Annotated[int, Field(ge=2)] = 4
+    mine_every: NonNegativeInt = 0
     captions: PositiveInt = 5
     train_weights: list[PositiveFloat] | None = None
     crop_scale: Annotated[float, Field(gt=0, le=1)] = 1.0
+    flip: bool = False
+    jitter: Annotated[float, Field(ge=0, lt=1)] = 0.0
     patch_dropout: Annotated[float, Field(ge=0, lt=1)] = 0.0
     seed: int = 0
 
+    # What it minimises.
+    loss: Literal["infonce", "sigmoid", "triplet"] = "infonce"
+    temperature: PositiveFloat | None = None
+    queue_size: NonNegativeInt = 0
+    momentum: Annotated[float, Field(ge=0, le=1)] = 0.99
+    distance: Literal["squared", "euclidean", "cosine"] = "squared"
+    margin: PositiveFloat = 0.2
+    final_margin: PositiveFloat | None = None
+    margins: dict[str, PositiveFloat] = {}
+    category_field: str = "category"
+    soft_margin: bool = False
+    miner: Literal["all", "batch-hard", "semi-hard", "curriculum"] = "semi-hard"
+    class_weight: NonNegativeFloat = 0.0
+    class_warmup: NonNegativeInt = 0
+
     # How it learns.
-    loss: Literal["infonce", "sigmoid"] = "infonce"
     epochs: PositiveFloat = 1.0
     max_steps: PositiveInt | None = None
-    lr: Annotated[float, Field(ge=0)] = 2e-5
-    wd: Annotated[float, Field(ge=0)] = 0.1
+    lr: NonNegativeFloat = 2e-5
+    wd: NonNegativeFloat = 0.1
     warmup: NonNegativeInt | None = None
     grad_clip_norm: PositiveFloat = 1.0
     val_every: PositiveInt | None = None
@@ -67,34 +92,68 @@ class Recipe(BaseModel):
     fsdp: bool = False
     micro_batch: PositiveInt | None = None
     workers: NonNegativeInt | None = None
-    compile: bool = False
-    save_minutes: Annotated[float, Field(ge=0)] = 10.0
+    compile: bool | None = None
+    save_minutes: NonNegativeFloat = 10.0
     tensorboard: bool = False
+
+    @property
+    def frozen_towers(self) -> tuple[bool, bool]:
+        """The picture tower and the text tower: each is frozen if it is locked, or if the pairs do not use it."""
+        return self.lock_image or self.pairs == "texts", self.lock_text or self.pairs in ("labels", "views")
+
+    @property
+    def learns_temperature(self) -> bool:
+        """The model's own is that of pictures against captions, and classifying depends on it."""
+        return self.pairs in (None, "captions") and self.loss != "triplet" and self.temperature is None
+
+    @property
+    def classifies(self) -> bool:
+        return bool(self.class_weight or self.class_warmup)
+
+    @property
+    def augments(self) -> bool:
+        return bool(self.crop_scale < 1 or self.flip or self.jitter or self.patch_dropout)
 
     @model_validator(mode="after")
     def _check_together(self) -> Self:
-        if self.lock_image and self.lock_text:
-            raise UserError("With both towers locked there is nothing to train; unlock one of them.")
+        if all(self.frozen_towers) and not self.projection:
+            raise UserError("Every tower that this run uses is locked, so there is nothing to train; unlock one.")
         if (self.architecture or self.pretrained_towers) and not self.from_scratch:
             raise UserError("The keys architecture and pretrained_towers describe a new model; add --from-scratch.")
+        needs = {
+            "projection": (self.projection, ["labels"]),
+            "mine_every": (self.mine_every, ["labels"]),
+            "class_weight or class_warmup": (self.classifies, ["labels"]),
+            "queue_size": (self.queue_size, ["labels", "views", "texts"]),
+            "the sigmoid loss": (self.loss == "sigmoid", ["captions"]),
+            "train_weights": (self.train_weights, ["captions", "views", "texts", "verdicts"]),
+        }
+        for what, (used, kinds) in needs.items():
+            if used and self.pairs and self.pairs not in kinds:
+                raise UserError(f"Pairs of {self.pairs} cannot have {what}, which is for {', '.join(kinds)}; drop it.")
+        if self.pairs == "views" and not self.augments:
+            raise UserError("A picture's two views would be the same; set crop_scale below 1, flip or jitter.")
+        if self.pairs == "texts" and self.captions < 2:
+            raise UserError("Matching texts takes several captions of a picture at once; set captions to 2 or more.")
         return self
 
 
 def load_recipe(config: StrPath | Recipe | None = None, **overrides: Any) -> Recipe:
     """A shipped recipe by name, or a TOML file, with the overrides that are not None laid over it.
 
-    Keys that neither gives come from the recipe `finetune`, or with `from_scratch` from the recipe `scratch`.
+    Keys that neither gives come from `scratch` for a new model, then from the usual recipe for the kind of pairs, and
+    then from `finetune`.
     """
     overrides = {key: value for key, value in overrides.items() if value is not None}
     if isinstance(config, Recipe):
         settings = config.model_dump(exclude_unset=True)
     else:
         settings = {} if config is None else _read(config)
-    if "epochs" in overrides:
-        settings.pop("max_steps", None)
-    settings |= overrides
+    settings = _laid_over(settings, overrides)
     if settings.get("from_scratch"):
-        settings = _read("scratch") | settings
+        settings = _laid_over(_read("scratch"), settings)
+    if base := _BASES.get(str(settings.get("pairs"))):
+        settings = _laid_over(_read(base), settings)
     try:
         return Recipe(**settings)
     except ValidationError as error:
@@ -105,6 +164,11 @@ def shipped_recipes() -> dict[str, Path]:
     """A wheel has them inside the package, and a checkout beside it."""
     folder = _PACKAGE / "configs" if (_PACKAGE / "configs").is_dir() else _PACKAGE.parent / "configs"
     return {file.stem: file for file in sorted(folder.glob("*.toml"))}
+
+
+def _laid_over(lower: dict[str, Any], upper: dict[str, Any]) -> dict[str, Any]:
+    """A length in epochs also replaces one in steps."""
+    return {key: value for key, value in lower.items() if key != "max_steps" or "epochs" not in upper} | upper
 
 
 def _read(config: StrPath) -> dict[str, Any]:
@@ -122,7 +186,8 @@ def _explain(error: ValidationError) -> str:
     first = error.errors()[0]
     key = str(first["loc"][0])
     if first["type"] != "extra_forbidden":
-        return f"The recipe's {key} cannot be {first['input']!r}; {first['msg'].replace('Input', 'it', 1)}."
+        rules = ", or ".join(one["msg"].replace("Input", "it", 1) for one in error.errors() if one["loc"][0] == key)
+        return f"The recipe's {key} cannot be {first['input']!r}; {rules}."
     if close := difflib.get_close_matches(key, Recipe.model_fields, n=1):
         return f"A recipe has no key {key!r}; did you mean {close[0]!r}?"
     return f"A recipe has no key {key!r}; the keys are {', '.join(Recipe.model_fields)}."

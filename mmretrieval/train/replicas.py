@@ -8,12 +8,12 @@ from torch import Tensor, nn
 from torch.distributed.tensor import DTensor, distribute_tensor
 from torch.nn.parallel import DistributedDataParallel
 
-from mmretrieval.train.pairs import PictureCaptionPairs
+from mmretrieval.train.pairs import Pairs
 from mmretrieval.train.team import Team
 from mmretrieval.train.tuning import towers_of
 
 
-def replicate(pairs: PictureCaptionPairs, team: Team, *, fsdp: bool, compile: bool) -> nn.Module:
+def replicate(pairs: Pairs, team: Team, *, fsdp: bool, compile: bool) -> nn.Module:
     """The module to call in place of `pairs`. Its backward pass averages the ranks' gradients."""
     blocks = [block for tower in towers_of(pairs.encoder) for block in tower.blocks]
     if compile:

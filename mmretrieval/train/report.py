@@ -20,13 +20,30 @@ from mmretrieval.train.plan import Plan
 from mmretrieval.train.validation import best_of
 
 SCORE_NAMES = {
+    "map@r": "MAP@R",
+    "precision@1": "Precision@1",
+    **{f"recall@{k}": f"Recall@{k}" for k in (5, 10)},
+    "triplet_accuracy": "Good above bad",
     **{f"image_retrieval_recall@{k}": f"Text to picture, recall@{k}" for k in (1, 5, 10)},
     **{f"text_retrieval_recall@{k}": f"Picture to text, recall@{k}" for k in (1, 5, 10)},
     "acc1": "Zero-shot accuracy",
     "acc5": "Zero-shot top-5 accuracy",
 }
-_STEP_CURVES = {"loss": "Loss", "lr": "Learning rate", "samples_per_s": "Samples a second"}
-_SCORE_CURVES = ("image_retrieval_recall@1", "text_retrieval_recall@1", "acc1")
+_STEP_CURVES = {
+    "loss": "Loss",
+    "active_triplets": "Share of active triplets",
+    "spread": "Spread of the vectors",
+    "lr": "Learning rate",
+    "samples_per_s": "Samples a second",
+}
+_MAIN_SCORES = (
+    "map@r",
+    "precision@1",
+    "triplet_accuracy",
+    "image_retrieval_recall@1",
+    "text_retrieval_recall@1",
+    "acc1",
+)
 _MAX_POINTS = 300
 _THUMBNAIL = 160
 
@@ -41,10 +58,14 @@ class Curve:
     is_score: bool
 
 
+def headline(scores: Mapping[str, float]) -> str:
+    return "; ".join(f"{SCORE_NAMES[key]} {scores[key]:.1%}" for key in _MAIN_SCORES if key in scores)
+
+
 def write_report(folder: RunFolder, plan: Plan, model_name: str) -> None:
     verdicts, metrics = folder.verdicts(), folder.metrics()
     scores = [{"step": verdict.step, **verdict.scores} for verdict in verdicts]
-    curves = [_curve(SCORE_NAMES[key], scores, key, is_score=True) for key in _SCORE_CURVES]
+    curves = [_curve(SCORE_NAMES[key], scores, key, is_score=True) for key in _MAIN_SCORES]
     curves += [_curve(title, metrics, key, is_score=False) for key, title in _STEP_CURVES.items()]
     samples = {sample.path: sample for sample in plan.validation.samples}
     templates = jinja2.Environment(
@@ -58,7 +79,7 @@ def write_report(folder: RunFolder, plan: Plan, model_name: str) -> None:
         after=best_of(verdicts),
         score_names=SCORE_NAMES,
         curves=list(filter(None, curves)),
-        thumbnail=cache(lambda path: _thumbnail(samples[path])),
+        thumbnail=cache(lambda path: _thumbnail(samples.get(path) or path)),
         skipped_steps=sum("skipped" in line for line in metrics),
         skipped=list(folder.skipped().items()),
         named=Skips.NAMED,
@@ -78,7 +99,7 @@ def _curve(title: str, lines: Sequence[Mapping[str, Any]], key: str, *, is_score
     return Curve(title, points, min(values) if is_score else 0, max(values), is_score)
 
 
-def _thumbnail(sample: Sample) -> str:
+def _thumbnail(sample: Sample | str) -> str:
     try:
         picture = read_picture(sample, at_least=_THUMBNAIL)
     except UnreadableError:  # It was readable at the validation. Its loss since is no reason to stop a run.

@@ -2,7 +2,7 @@
 
 import importlib.util
 from collections.abc import Iterator
-from contextlib import contextmanager, nullcontext
+from contextlib import closing, contextmanager, nullcontext
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -18,6 +18,7 @@ from mmretrieval.train.memory import reuse_freed_memory
 from mmretrieval.train.plan import Plan
 from mmretrieval.train.recipe import Recipe, load_recipe
 from mmretrieval.train.report import write_report
+from mmretrieval.train.setup import Setup
 from mmretrieval.train.team import join_team
 from mmretrieval.train.validation import ZeroShot, best_of
 
@@ -54,6 +55,7 @@ def train_model(
         raise UserError("TensorBoard is not installed; run pip install tensorboard, or train without it.")
     with join_team(device) as team:
         plan = Plan.make(recipe, team, train_data, val_data, zeroshot)
+        recipe = plan.recipe
         pretrained = None if recipe.from_scratch else find_checkpoint(recipe.model or DEFAULT_MODEL)
         settings = plan.settings | {"starting_model": pretrained and pretrained.fingerprint[:12]}
         folder.check(settings)
@@ -77,8 +79,10 @@ def _train(plan: Plan, start: Checkpoint, folder: RunFolder) -> None:
     plan.team.wait()
     if plan.steps not in judged:
         reuse_freed_memory()
-        with _tensorboard(folder) if recipe.tensorboard and leading else nullcontext(lambda *_: None) as record:
-            Loop(plan, start, folder, record).run(skip=judged)
+        recording = _tensorboard(folder) if recipe.tensorboard and leading else nullcontext(lambda *_: None)
+        with recording as record, closing(Setup(plan, start, folder.memo(plan.team.rank))) as setup:
+            Loop(setup, folder, record).run(skip=judged)
+        plan.team.wait()
     if leading:
         write_report(folder, plan, start.name)
         folder.drop_working_files()

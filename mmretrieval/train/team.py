@@ -5,11 +5,14 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 from datetime import timedelta
+from typing import TypeVar, cast
 
 import torch
 from torch import Tensor, distributed
 
 from mmretrieval.models.devices import choose_device
+
+T = TypeVar("T")
 
 _PATIENCE = timedelta(hours=2)
 """The others wait this long while the leader validates. A process that dies is noticed at once, by `torchrun`."""
@@ -35,6 +38,8 @@ class Team:
         if self.size == 1:
             return rows
         lengths = [int(length) for length in self._exchange(torch.tensor([len(rows)], device=rows.device))]
+        if not any(lengths):
+            return rows
         padded = rows.new_zeros((max(lengths), *rows.shape[1:]))
         padded[: len(rows)] = rows.detach()
         parts = [part[:length] for part, length in zip(self._exchange(padded), lengths, strict=True)]
@@ -45,7 +50,14 @@ class Team:
 
     def share(self, value: object) -> list:
         """Every rank's number, or nested list of numbers. It returns once all ranks have come this far."""
-        return self.gather(torch.tensor([value], device=self.device)).tolist()
+        return [value] if self.size == 1 else self.gather(torch.tensor([value], device=self.device)).tolist()
+
+    def from_leader(self, value: T | None) -> T:
+        """The leader's value, on every rank. Tensors in it must be on the CPU."""
+        box = [value]
+        if self.size > 1:
+            distributed.broadcast_object_list(box)
+        return cast(T, box[0])
 
     def wait(self) -> None:
         self.share(0)

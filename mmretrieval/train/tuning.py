@@ -30,6 +30,10 @@ class Tower:
     blocks: list[nn.Module]
     """From the input upwards."""
 
+    @property
+    def is_plain_vit(self) -> bool:
+        return bool(self.blocks) and type(self.blocks[0]).__name__ in _PLAIN_VIT_BLOCKS
+
 
 def towers_of(encoder: DualEncoder) -> tuple[Tower, Tower]:
     """The picture tower and the text tower. The temperature belongs to neither."""
@@ -52,7 +56,7 @@ def towers_of(encoder: DualEncoder) -> tuple[Tower, Tower]:
 def prepare(encoder: DualEncoder, recipe: Recipe) -> None:
     """Puts the encoder in training mode, with the recipe's weights frozen and its adapters added."""
     image, text = towers_of(encoder)
-    for tower, locked in ((image, recipe.lock_image), (text, recipe.lock_text)):
+    for tower, locked in zip((image, text), recipe.frozen_towers, strict=True):
         cut = 0 if recipe.top_blocks == "all" else max(0, len(tower.blocks) - recipe.top_blocks)
         if locked or recipe.lora_rank:
             _freeze(tower.parameters.values())
@@ -133,7 +137,7 @@ def _drop_patches(tower: Tower, share: float) -> None:
         kept = lots.topk(1 + math.ceil((length - 1) * (1 - share))).indices
         return tokens.take_along_dim(kept[..., None], dim=1), *rest
 
-    if tower.blocks and type(tower.blocks[0]).__name__ in _PLAIN_VIT_BLOCKS:
+    if tower.is_plain_vit:
         tower.blocks[0].register_forward_pre_hook(drop)
     else:
         log.warning("The picture tower is not a plain vision transformer, so it trains without patch dropout.")

@@ -62,9 +62,9 @@ class Tokenizer:
         tokenizer = self._just_for(texts) or self._full
         return np.array([tokenizer.encode(text).ids for text in texts], dtype=np.int64)
 
-    def settle(self) -> None:
+    def settle(self, *, always: bool = False) -> None:
         """Loads the whole vocabulary if that is quick. It saves each later text a few milliseconds."""
-        if len(self._full_file) < _SMALL_FILE:
+        if always or len(self._full_file) < _SMALL_FILE:
             _ = self._full
 
     def lengths(self, tokens: np.ndarray) -> np.ndarray:

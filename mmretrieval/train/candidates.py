@@ -1,0 +1,101 @@
+"""The models that a run could save: a fresh copy of the start, moved towards the tuned weights."""
+
+import logging
+from collections.abc import Mapping
+from dataclasses import dataclass, replace
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+from torch.nn.functional import normalize
+
+from mmretrieval.encode.cpu import calibration
+from mmretrieval.encode.model import Model
+from mmretrieval.encode.torch_towers import TorchImageTower
+from mmretrieval.models.additions import Additions
+from mmretrieval.models.checkpoint import Checkpoint
+from mmretrieval.models.dual_encoder import DualEncoder
+from mmretrieval.train.memo import Memo
+from mmretrieval.train.recipe import Recipe
+from mmretrieval.train.tuning import blend_into
+
+log = logging.getLogger(__name__)
+
+LEAST_AGREEMENT = 0.9
+"""The mean cosine between the tuned and the starting vectors of everyday pictures, each taken from their own mean."""
+_RETREAT = 0.8
+
+
+@dataclass(frozen=True)
+class Candidate:
+    encoder: DualEncoder
+    additions: Additions
+
+    @property
+    def model(self) -> Model:
+        return Model.from_encoder(self.encoder, additions=self.additions)
+
+    @property
+    def towers(self) -> Model:
+        return Model.from_encoder(self.encoder)
+
+    def adding(self, **additions: Any) -> "Candidate":
+        return replace(self, additions=replace(self.additions, **additions))
+
+
+@dataclass(frozen=True)
+class Candidates:
+    start: Checkpoint
+    recipe: Recipe
+    device: torch.device
+    memo: Memo | None
+
+    def untuned(self) -> Candidate:
+        encoder = load_for_training(self.start).to(self.device)
+        if self.memo:
+            self.memo.attach(encoder)
+        return Candidate(encoder, replace(self.start.additions, threshold=None))
+
+    def _blended(self, tuned: Mapping[str, Tensor], share: float) -> Candidate:
+        candidate = self.untuned()
+        blend_into(candidate.encoder, tuned, share)
+        return candidate
+
+    def as_trained(self, tuned: Mapping[str, Tensor], head: np.ndarray | None) -> Candidate:
+        """With the very vectors that the loss sees."""
+        return self._blended(tuned, 1).adding(head=head, answers_text=False)
+
+    def tuned(self, tuned: Mapping[str, Tensor]) -> Candidate:
+        """With the recipe's blend, or with less where nothing else keeps the picture tower in step with text."""
+        recipe, share = self.recipe, self.recipe.blend
+        candidate = self._blended(tuned, share)
+        answers_text = candidate.additions.answers_text and recipe.keep_text
+        while answers_text and recipe.pairs in ("labels", "views") and not recipe.from_scratch and share > 0.01:
+            if (_everyday_vectors(candidate.encoder) * self._before).sum(dim=1).mean() >= LEAST_AGREEMENT:
+                break
+            share *= _RETREAT
+            candidate = self._blended(tuned, share)
+        if share < recipe.blend:
+            log.info("So that text still finds pictures, the model keeps %.0f%% of the change.", 100 * share)
+        return candidate.adding(answers_text=answers_text)
+
+    @cached_property
+    def _before(self) -> Tensor:
+        return _everyday_vectors(self.untuned().encoder)
+
+
+def load_for_training(start: Checkpoint) -> DualEncoder:
+    encoder: Any = start.load()
+    if start.library != "open_clip":
+        return encoder
+    from mmretrieval.train.lean_clip import LeanClip
+
+    return LeanClip(encoder) if LeanClip.suits(encoder) else encoder
+
+
+def _everyday_vectors(encoder: DualEncoder) -> Tensor:
+    pictures = [picture for some in calibration.pictures(encoder.preprocess) for picture in some]
+    vectors = torch.from_numpy(TorchImageTower(encoder, exact=False)(pictures))
+    return normalize(vectors - vectors.mean(dim=0), dim=1)  # A shift that all share changes no text's ranking.
