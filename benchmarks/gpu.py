@@ -7,6 +7,7 @@ import argparse
 import json
 import os
 import sys
+from collections import deque
 from functools import partial
 from pathlib import Path
 from tempfile import TemporaryDirectory
@@ -21,7 +22,7 @@ import webdataset
 from photos import WEB_SIZE, make_photos
 from timing import medians, report, seconds
 
-from mmretrieval import Index, Skips, load_model, pack, update_index
+from mmretrieval import Index, Skips, embed, load_model, pack, update_index
 from mmretrieval.data.examples import example_pictures
 from mmretrieval.data.parallel import batched, core_count
 from mmretrieval.data.pictures import read_picture
@@ -29,6 +30,7 @@ from mmretrieval.data.sample import Sample
 from mmretrieval.data.sources import read_samples
 from mmretrieval.data.storage import read_bytes
 from mmretrieval.encode.cpu.calibration import CHECK_TEXTS
+from mmretrieval.encode.pixels import load_pixels
 
 BATCH_SIZE = 256
 DISTINCT_SHARDS = 2
@@ -61,7 +63,7 @@ def make_shards(work: Path, pictures: int) -> Path:
     size = max(1, pictures // count)
     photos = make_photos(example_pictures(), work / "photos", DISTINCT_SHARDS * size, WEB_SIZE)
     for photo in photos.glob("*.jpg"):
-        photo.with_suffix(".txt").write_text(f"A photo with the number {photo.stem}.")
+        photo.with_suffix(".txt").write_text(f"A photo of a brown dog with the number {photo.stem} on its collar.")
     shards = work / "shards"
     pack(photos, shards, shard_size=size)
     for number in range(DISTINCT_SHARDS, count):
@@ -127,6 +129,24 @@ def time_shards(folder: Path, shards: Path, device: str) -> None:
     report("Shards to vectors, against open_clip's DataLoader loop", *(count / t for t in times), "pictures/s")
 
 
+def time_stages(folder: Path, shards: Path, out: Path, device: str) -> None:
+    """The slowest stage sets the pace."""
+    model, samples = load_model(folder, device=device), read_samples(shards, Skips())
+    tower, some = model._engine.image, samples[: len(samples) // 4]
+    decode = partial(load_pixels, preprocess=model.spec.preprocess, tower=tower, total=None, in_workers=True)
+    pixels = list(decode(samples[: tower.batch_size]))
+    tower(pixels)
+    stages = {
+        "listing": (len(samples), partial(read_samples, shards, Skips())),
+        "decoding": (len(some), lambda: deque(decode(some), maxlen=0)),
+        "the tower": (8 * len(pixels), lambda: [tower(pixels) for _ in range(8)]),
+        "decoding and the tower": (len(some), partial(model.encode_samples, some, Skips())),
+        "`embed`, captions included": (len(samples), partial(embed, shards, out, model=model)),
+    }
+    for stage, (count, work) in stages.items():
+        print(f"{folder.name}, {stage}: {count / seconds(work):,.0f} pictures/s", flush=True)
+
+
 def try_decoding_on_the_card(samples: list[Sample], device: str) -> None:
     """The product decodes on the CPU. This shows what decoding on the card would gain, and how its pixels differ."""
     files = [torch.frombuffer(bytearray(read_bytes(sample)), dtype=torch.uint8) for sample in samples]
@@ -147,12 +167,14 @@ def main() -> None:
     with TemporaryDirectory() as name:
         work, device = Path(name), arguments.device
         os.environ["MMRETRIEVAL_CACHE"] = str(work / "cache")
-        folder, shards = save_random_model(work / "model"), make_shards(work, arguments.pictures)
+        folder, shards = save_random_model(work / "clip"), make_shards(work, arguments.pictures)
         samples = read_samples(shards, Skips())
         passed = check_vectors(folder, samples[:32], device)
         passed &= check_vectors(save_random_siglip(work / "siglip"), samples[:4], device)
         passed &= check_index(folder, shards / "train-000000.tar", work / "index", device)
         time_shards(folder, shards, device)
+        for name in ("clip", "siglip"):
+            time_stages(work / name, shards, work / f"{name}-vectors", device)
         try_decoding_on_the_card(samples[:4096], device)
     sys.exit(not passed)
 
