@@ -12,6 +12,7 @@ import numpy as np
 import psutil
 import pyarrow.parquet
 import pytest
+import ray
 from hypothesis import given
 from hypothesis import strategies as st
 
@@ -19,7 +20,7 @@ from mmretrieval import UserError, embed, pack, update_index
 from mmretrieval.data.embeddings import is_embeddings
 from mmretrieval.encode import cluster
 from mmretrieval.encode.cluster import embed_on_ray
-from mmretrieval.encode.ray_session import Crew, plan_crew
+from mmretrieval.encode.ray_session import Crew, _private_settings, plan_crew
 
 
 @pytest.fixture
@@ -153,3 +154,12 @@ def test_every_planned_worker_has_room(machines, workers):
         for cores, gpus in machines
     )
     assert room >= crew.workers == (workers or crew.workers) > 0
+
+
+def test_each_private_ray_has_a_token_of_its_own():
+    loader, tokens = ray._raylet.AuthenticationTokenLoader.instance(), []
+    for _ in range(2):
+        with _private_settings():
+            tokens.append(os.environ["RAY_AUTH_TOKEN"])
+            assert loader.get_raw_token() == tokens[-1]
+    assert tokens[0] != tokens[1]

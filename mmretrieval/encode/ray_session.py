@@ -68,8 +68,20 @@ def _private_settings() -> Iterator[None]:
         patch("ray._private.ray_constants.ENABLE_RAY_CLUSTER", False),
         # Even with the dashboard and usage reports off, this server asks cloud metadata addresses where it runs.
         patch("ray._private.node.Node.start_api_server", lambda node, **_: setattr(node, "_webui_url", None)),
+        _token_read_anew(),
     ):
         yield
+
+
+@contextmanager
+def _token_read_anew() -> Iterator[None]:
+    """Ray would keep the first token that it reads for all later sessions of this process."""
+    forget = ray._raylet.AuthenticationTokenLoader.instance().reset_cache
+    forget()
+    try:
+        yield
+    finally:
+        forget()
 
 
 @contextmanager
