@@ -34,7 +34,7 @@ def triplet_loss(comparison: Comparison, margins: Tensor, *, distance: str, mine
         far, near = distances.where(negatives, torch.inf), distances[anchors, items]
         hardest = _hardest(far, near, anchors) if miner == "batch-hard" else None
         # Once the triplets are chosen, the loss's slope along each distance is all that the backward pass needs.
-        slopes, (total, mined, active) = torch.zeros_like(distances), distances.new_zeros(3, dtype=torch.float64)
+        slopes, total, (mined, active) = torch.zeros_like(distances), near.new_zeros(()), anchors.new_zeros(2)
         for pairs in row_slices(len(anchors), far.shape[1], far.device):
             rows, margin = anchors[pairs], margins[anchors[pairs], None]
             violations = near[pairs, None] + margin - far[rows]  # [pairs, items], and -inf for what is no negative.
