@@ -9,7 +9,9 @@ from mmretrieval.cli import options
 from mmretrieval.cli.output import print_json, print_table
 
 _CROPS = "Faces must be aligned crops: they are not looked for in a photo."
-_int8 = click.option("--int8", is_flag=True, help="Measure the fast CPU engine, which index and search use.")
+_int8 = click.option(
+    "--int8", is_flag=True, help="Measure the fast CPU engine, which index and search use. --exact overrides it."
+)
 
 
 @click.group("eval")

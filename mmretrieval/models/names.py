@@ -4,6 +4,8 @@ import json
 import logging
 import os
 import re
+from contextlib import suppress
+from functools import partial
 from pathlib import Path
 
 from mmretrieval.cache import cached, read_json
@@ -40,7 +42,6 @@ def find_checkpoint(model: StrPath) -> Checkpoint:
 
     def fetch(entry: Path) -> None:
         entry.mkdir()
-        log.info("Fetching the model %s. This happens once.", name)
         if not (preset or revision or name.startswith(_HUB_PREFIX)) and _save_open_clip_tag(repo, entry / "model"):
             record = {"folder": "model", "hub_name": repo}
         else:
@@ -69,17 +70,29 @@ def _save_open_clip_tag(name: str, folder: Path) -> bool:
 
 
 def _download(name: str, repo: str, revision: str | None) -> Path:
-    from huggingface_hub import snapshot_download
-
+    """A copy that Hugging Face's cache already has is taken without asking the network."""
+    with suppress(OSError):
+        if folder := _snapshot(repo, revision, local_files_only=True):
+            return folder
+    log.info("Fetching the model %s. This happens once.", name)
     try:
-        folder = Path(snapshot_download(repo, revision=revision, allow_patterns=list(SETTINGS_FILES)))
-        if library := library_of(folder):
-            for pattern in WEIGHT_FILES[library]:
-                snapshot_download(repo, revision=folder.name, allow_patterns=[*SETTINGS_FILES, pattern])
-                if any(folder.glob(pattern)):
-                    return folder
+        if folder := _snapshot(repo, revision, local_files_only=False):
+            return folder
     except Exception as error:  # The hub's client raises its own, its HTTP library's and the system's.
         raise UserError(
             f"There is no folder {name}, and no such model could be downloaded ({reason(error)}); {_CHOICES}."
         ) from error
     raise UserError(f"{repo} holds no open_clip or transformers model; {_CHOICES}.")
+
+
+def _snapshot(repo: str, revision: str | None, *, local_files_only: bool) -> Path | None:
+    from huggingface_hub import snapshot_download
+
+    fetch = partial(snapshot_download, repo, local_files_only=local_files_only)
+    folder = Path(fetch(revision=revision, allow_patterns=list(SETTINGS_FILES)))
+    library = library_of(folder)
+    for pattern in WEIGHT_FILES[library] if library else ():
+        fetch(revision=folder.name, allow_patterns=[*SETTINGS_FILES, pattern])
+        if any(folder.glob(pattern)):
+            return folder
+    return None
