@@ -5,6 +5,7 @@ import shutil
 import sqlite3
 from contextlib import closing
 from pathlib import Path
+from tempfile import TemporaryDirectory
 
 import numpy as np
 import open_clip
@@ -15,6 +16,8 @@ from mmretrieval.models.names import find_checkpoint
 
 _MODEL_FOLDER = "ViT-B-32-256-datacomp_s34b_b86k"  # Where rclip 3.3 looks for its towers.
 _LAUNCHER = "import rclip.utils.preprocess as p; p.IMAGE_SIZE = 224; from rclip.main import main; main()"
+
+_RESCAN = "import os; from rclip.main import init_rclip; init_rclip(os.getcwd(), 8)"
 
 
 class _TextTower(torch.nn.Module):
@@ -61,6 +64,22 @@ class Rclip:
         rows = ((str(folder / f"{row}.jpg"), vector.tobytes()) for row, vector in enumerate(vectors))
         with closing(sqlite3.connect(self._database)) as db, db:
             db.executemany("INSERT INTO images (filepath, modified_at, size, vector) VALUES (?, 0, 0, ?)", rows)
+
+    def hold_files(self, files: list[Path], vectors: np.ndarray) -> None:
+        """Replaces what rclip has indexed with these files, as if it had found these vectors for them."""
+        self._database.unlink(missing_ok=True)
+        with TemporaryDirectory() as empty:
+            self.rescan(Path(empty))
+        rows = (
+            (str(file), file.stat().st_mtime, file.stat().st_size, vector.tobytes())
+            for file, vector in zip(files, vectors, strict=True)
+        )
+        with closing(sqlite3.connect(self._database)) as db, db:
+            db.executemany("INSERT INTO images (filepath, modified_at, size, vector) VALUES (?, ?, ?, ?)", rows)
+
+    def rescan(self, folder: Path) -> Cost:
+        """What rclip's command does before it searches."""
+        return process_cost([*self._command[:2], _RESCAN], cwd=folder)
 
     def search(self, folder: Path, text: str) -> Cost:
         """In rclip's quickest mode, which skips looking for new pictures."""
