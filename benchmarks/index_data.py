@@ -8,6 +8,7 @@ import pyarrow.parquet
 
 from mmretrieval import Skips, load_model
 from mmretrieval.data import embeddings
+from mmretrieval.data.parallel import map_ahead
 from mmretrieval.data.sources import Source, read_samples
 
 PART = 100_000
@@ -38,12 +39,15 @@ def drawn_library(folder: Path, real: np.ndarray, count: int) -> Path:
     """A tenth lies in the folder `apart`: the far end of the real vectors' main axis. Dates are random."""
     if not (folder / "mmretrieval.json").exists():
         axis = np.linalg.eigh(np.cov(real.T))[1][:, -1].astype(np.float32)
-        for part in range(count // PART):
+
+        def write(part: int) -> None:
             vectors = draw(real, PART, seed=part)
             along, days = vectors @ axis, np.random.default_rng([1, part]).integers(_DAYS, size=PART)
             folders = np.where(along > np.quantile(along, 0.9), "apart", "rest")
             paths = [f"/photos/{name}/{row:08d}.jpg" for row, name in enumerate(folders, part * PART)]
             write_part(folder, part, vectors, image_path=paths, taken=(_FIRST_DAY + days).astype(str))
+
+        list(map_ahead(write, range(count // PART)))
         embeddings.write_model(folder, "fast", load_model("fast").checkpoint.fingerprint)
     return folder
 

@@ -87,7 +87,7 @@ def recorded(folder):
 def test_recall_meets_the_target(kind, chosen, reader, queries):
     filter = Filter(where={chosen: "true"} if chosen else {})
     assert recall(reader, queries[kind], SETS.get(chosen, True), filter=filter) >= 0.98
-    assert reader.describe()["kind"] == "IVF109,PQ16x4fsr"
+    assert reader.describe()["kind"] == "IVF218,PQ16x4fsr"
 
 
 @pytest.mark.parametrize("top", [1, 30, 5_000])
@@ -98,7 +98,7 @@ def test_any_number_of_results(top, reader, queries):
 def test_the_recorded_recall_is_measured_and_a_narrower_search_misses_it(built, folder, queries):
     tuned = recorded(built)
     assert 0.98 <= tuned.recall < 1
-    assert tuned.probes < 109
+    assert tuned.probes < 218
     with closing(Store(folder)) as store:
         replace(tuned, probes=1).save(store)
         assert recall(Reader(folder), queries["text"]) < 0.9
@@ -202,11 +202,11 @@ def test_faiss_is_never_imported_beside_its_caller(built):
         "r = reader.Reader(sys.argv[1]); r.nearest(r.store.vectors()[0], 3); "
         "print(r.describe()['kind'], {'faiss', 'torch'} & set(sys.modules))"
     )
-    assert subprocess.check_output([sys.executable, "-c", script, built], text=True) == "IVF109,PQ16x4fsr set()\n"
+    assert subprocess.check_output([sys.executable, "-c", script, built], text=True) == "IVF218,PQ16x4fsr set()\n"
 
 
 @pytest.mark.parametrize("dimension", [1, 33, 512, 640, 768, 1024, 1152, 1280, 1536])
 def test_codes_fit_any_width_in_256_bytes(dimension):
-    codes = int(building.choose_kind(10**6, dimension).removeprefix("IVF1000,PQ").removesuffix("x4fsr"))
+    codes = int(building.choose_kind(10**6, dimension).removeprefix("IVF2000,PQ").removesuffix("x4fsr"))
     assert dimension % codes == 0
     assert dimension / 4 <= codes <= 512

@@ -22,7 +22,8 @@ MAX_TAIL = 2_000
 """So many new vectors are searched exactly, beside the file. More are added to it."""
 _RETUNE_GROWTH = 1.05
 _RETRAIN_GROWTH = 2
-_SAMPLE_PER_LIST = 48
+_MANY_LISTS = 4_096
+_SAMPLE_PER_LIST = 32
 _MAX_CODES = 512
 
 
@@ -43,11 +44,16 @@ def refresh(store: Store, text_queries: Callable[[], np.ndarray]) -> None:
 
 
 def choose_kind(count: int, dimension: int) -> str:
-    """√n lists balance choosing lists against scanning them. Each code is 4 bits, mostly for two dimensions."""
-    codes = max(
-        codes for codes in range(1, _MAX_CODES + 1) if dimension % codes == 0 and 2 * codes <= max(dimension, 2)
-    )
-    return f"IVF{math.isqrt(count)},PQ{codes}x4fsr"
+    """Each code is 4 bits, mostly for two dimensions."""
+    most = min(_MAX_CODES, max(1, dimension // 2))
+    codes = max(codes for codes in range(1, most + 1) if dimension % codes == 0)
+    return f"IVF{_list_count(count)},PQ{codes}x4fsr"
+
+
+def _list_count(count: int) -> int:
+    """More lists spare a text query much of its scanning, but every vector must be compared with each."""
+    root = math.isqrt(count)
+    return max(root, min(2 * root, _MANY_LISTS))
 
 
 def _build(
@@ -76,6 +82,6 @@ def _reopen(faiss: FaissProcess, store: Store, old: Structure | None) -> Structu
 def _train(faiss: FaissProcess, vectors: np.ndarray) -> Structure:
     count, kind = len(vectors), choose_kind(*vectors.shape)
     log.info("Building the search structure for %s vectors.", f"{count:,}")
-    sample = np.random.default_rng(0).choice(count, min(count, _SAMPLE_PER_LIST * math.isqrt(count)), replace=False)
+    sample = np.random.default_rng(0).choice(count, min(count, _SAMPLE_PER_LIST * _list_count(count)), replace=False)
     faiss.call("train", kind, vectors[np.sort(sample)])
     return Structure(file="", size=0, kind=kind, rows=0, trained_rows=count)

@@ -1,14 +1,11 @@
 """When a picture was taken."""
 
 import io
-import re
 from contextlib import suppress
 from datetime import datetime
 
 from mmretrieval.data.sample import Sample
 from mmretrieval.data.storage import digest_of, read_bytes
-
-_MOMENT = re.compile(r"\s*(\d{4})[-:/](\d\d)[-:/](\d\d)(?:[ T](\d\d):(\d\d)(?::(\d\d))?)?")
 
 
 def identify(sample: Sample) -> tuple[bytes, str | None]:
@@ -43,8 +40,10 @@ def date_taken(data: bytes) -> str | None:
 
 def as_date_time(value: object) -> str | None:
     """An EXIF or ISO date in the catalogue's form. A camera whose clock was never set writes zeros."""
-    if value and (match := _MOMENT.match(str(value))):
-        year, month, day, hour, minute, second = (int(part or 0) for part in match.groups())
-        with suppress(ValueError):
-            return datetime(year, month, day, hour, minute, second).isoformat()
-    return None
+    text = str(value).strip("\0 ")[:19]
+    if text[4:5] not in ("-", ":", "/"):
+        return None
+    try:
+        return datetime.fromisoformat(text.replace(text[4], "-", 2)).isoformat()[:19]
+    except ValueError:
+        return None

@@ -75,7 +75,8 @@ def _unit_vectors(folder: Path) -> Iterator[tuple[Sample, np.ndarray | None]]:
         with np.errstate(all="ignore"):
             halves = np.array(vectors, np.float16, order="C")
             # Those that are right as far as float16 goes keep their bits, which is also much quicker.
-            odd = ~(np.abs(np.linalg.norm(exact.as_float32(halves), axis=1) - 1) < _ROUNDING)
+            wide = exact.as_float32(halves)
+            odd = ~(np.abs(np.vecdot(wide, wide) - 1) < _ROUNDING)
             unscaled = vectors[odd].astype(np.float64)
             scaled = unscaled / np.linalg.norm(unscaled, axis=1, keepdims=True)
         halves[odd], usable = scaled, ~odd

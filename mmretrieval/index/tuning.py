@@ -8,14 +8,15 @@ import numpy as np
 from mmretrieval.index import exact
 from mmretrieval.index.faiss_process import FaissProcess
 from mmretrieval.index.store import Store
-from mmretrieval.index.structure import TOP, Structure
+from mmretrieval.index.structure import RECALL_TARGET, TOP, Structure
 from mmretrieval.progress import progress
 
 _PICTURE_QUERIES = 256
 _ROWS_AT_ONCE = 32_768
 _MAX_DEPTH = 4_096
-_REACHED = 0.996
-"""The share of true neighbours that each of the two steps must keep, which leaves a margin over the target."""
+_PROBED, _KEPT = 0.994, 0.997
+"""The shares of true neighbours that the lists must hold and the candidates keep, with a margin over the target."""
+_WIDENINGS = (1, 1.5, 3, 8)
 
 
 def tune(faiss: FaissProcess, store: Store, structure: Structure, texts: np.ndarray) -> Structure:
@@ -29,20 +30,26 @@ def tune(faiss: FaissProcess, store: Store, structure: Structure, texts: np.ndar
     truth = _true_neighbours(faiss, vectors, queries, np.concatenate([np.full(len(texts), -1), own]))
     is_text, held_out = np.arange(len(queries)) < len(texts), np.arange(len(queries)) % 2 == 1
 
-    def enough(ranks: np.ndarray) -> int:
+    def enough(ranks: np.ndarray, share: float) -> int:
         kinds = (ranks[kind & ~held_out] for kind in (is_text, ~is_text))
-        return 1 + max(int(np.quantile(kind, _REACHED, method="higher")) for kind in kinds)
+        return 1 + max(int(np.quantile(kind, share, method="higher")) for kind in kinds)
+
+    def measured(probes: int, depth: int) -> Structure:
+        # Exact scoring puts a true neighbour among the results if it is among the candidates.
+        found = _ranks(truth[held_out], faiss.call("search", file, queries[held_out], depth, probes)) < depth
+        text, picture = (float(found[kind[held_out]].mean()) for kind in (is_text, ~is_text))
+        return replace(
+            structure, tuned_rows=len(vectors), probes=probes, depth=depth, text_recall=text, picture_recall=picture
+        )
 
     list_ranks = faiss.call("list_ranks", file, queries, vectors[truth])
-    probes = enough(list_ranks)
+    probes = enough(list_ranks, _PROBED)
     ranks = _ranks(truth, faiss.call("search", file, queries, _MAX_DEPTH, probes))
-    depth = min(_MAX_DEPTH, max(4 * TOP, enough(np.where(list_ranks < probes, ranks, 0))))
-    # Exact scoring puts a true neighbour among the results if it is among the candidates.
-    found = _ranks(truth, faiss.call("search", file, queries, depth, probes)) < depth
-    text, picture = (float(found[kind & held_out].mean()) for kind in (is_text, ~is_text))
-    return replace(
-        structure, tuned_rows=len(vectors), probes=probes, depth=depth, text_recall=text, picture_recall=picture
-    )
+    depth = max(4 * TOP, enough(np.where(list_ranks < probes, ranks, 0), _KEPT))
+    for widening in _WIDENINGS:
+        if (tuned := measured(round(widening * probes), round(widening * depth))).recall >= RECALL_TARGET:
+            break
+    return tuned
 
 
 def blocks(title: str, vectors: np.ndarray, first: int = 0) -> Iterator[tuple[int, np.ndarray]]:
