@@ -6,6 +6,7 @@ from importlib.metadata import version
 from typing import Annotated
 
 from fastapi import Body, Depends, FastAPI, Header, HTTPException, Query, Request, Response
+from fastapi.concurrency import run_in_threadpool
 from fastapi.exceptions import RequestValidationError
 from fastapi.responses import JSONResponse
 from fastapi.telemetry import TelemetryConfig
@@ -59,9 +60,10 @@ def create_api(libraries: Libraries, *, read_only: bool) -> FastAPI:
     api.state.libraries = libraries
 
     @api.post("/api/search")
-    def search(library: Chosen, request: SearchRequest) -> SearchAnswer:
+    async def search(library: Chosen, request: SearchRequest) -> SearchAnswer:
         """The best matches for a text, a picture, or both, best first."""
-        return library.search(request)
+        # Given a plain function, FastAPI would go to a thread a second time, just to check the answer.
+        return await run_in_threadpool(library.search, request)
 
     @api.get("/api/filters")
     def filters(library: Chosen) -> Choices:
