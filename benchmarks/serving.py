@@ -38,6 +38,11 @@ PARTS = ("latency", "throughput", "endurance", "grid")
 VECTORS = 100_000
 CLIENTS = 16
 
+# Playwright would start it in a session of its own, which is scheduled apart from the servers.
+_CHROMIUM = (
+    *("chromium", "--headless", "--no-sandbox", "--remote-debugging-port=0", "--no-first-run", "--disable-sync"),
+    *("--disable-background-networking", "--disable-component-update", "--disable-dev-shm-usage", "about:blank"),
+)
 _GALLERY = """
 import glob, sys, gradio as gr
 with gr.Blocks(analytics_enabled=False, fill_width=True) as page:
@@ -45,15 +50,15 @@ with gr.Blocks(analytics_enabled=False, fill_width=True) as page:
     text.submit(lambda _: sorted(glob.glob("*.jpg")), text, gallery)
 page.launch()
 """
-# Resolves to the seconds from the next key press to the frame in which so many new pictures have loaded.
+# Sets `taken` to the seconds from the next key press to the frame in which so many new pictures have loaded.
 _STOPWATCH = """([selector, count]) => {
     const old = new Set([...document.querySelectorAll(selector)].map((image) => image.src));
     const isNew = (image) => image.complete && image.naturalWidth && !old.has(image.src);
-    window.taken = new Promise((resolve) => addEventListener("keydown", ({ timeStamp }) => {
+    addEventListener("keydown", ({ timeStamp }) => {
         const look = () => [...document.querySelectorAll(selector)].filter(isNew).length >= count
-            ? resolve((performance.now() - timeStamp) / 1000) : requestAnimationFrame(look);
+            ? (window.taken = (performance.now() - timeStamp) / 1000) : requestAnimationFrame(look);
         look();
-    }, { once: true, capture: true }));
+    }, { once: true, capture: true });
 }"""
 
 
@@ -122,7 +127,7 @@ class Benchmark:
             before = _picture_count(port)
             for _ in range(10):
                 taken += self._crowd(port, 1000)
-                megabytes.append(server.memory_info().rss / 1e6)
+                megabytes.append(_megabytes(server))
             added = _picture_count(port) - before
         peer = (peer + self.peer_seconds()) / 2
         report(f"10,000 requests with no error, while {added} photos were added", 10_000 / taken, 1 / peer, "queries/s")
@@ -136,9 +141,10 @@ class Benchmark:
         with (
             self._serving(self.index) as (_, port),
             _running([sys.executable, "-u", "-c", _GALLERY], ready_made) as (_, gallery_port),
+            _running([*_CHROMIUM, f"--user-data-dir={self.work / 'chromium'}"]) as (_, browser_port),
             sync_playwright() as playwright,
         ):
-            browser = playwright.chromium.launch(executable_path=shutil.which("chromium"))
+            browser = playwright.chromium.connect_over_cdp(f"http://127.0.0.1:{browser_port}")
             ours = partial(_time_to_grid, browser, port, ".tile img", folder=self.large)
             peer = partial(_time_to_grid, browser, gallery_port, ".thumbnail-item img")
 
@@ -148,7 +154,7 @@ class Benchmark:
                 return ours()
 
             ours(), peer()
-            cold, warm, gallery = medians(first_seen, ours, peer, rounds=5)
+            cold, warm, gallery = medians(first_seen, ours, peer, rounds=3)
         what = f"Enter to {PAGE_SIZE} 8-megapixel photos, never shown before, against a gallery of thumbnails"
         report(what, cold * 1e3, gallery * 1e3, "ms")
         report("The same, when the server has shown them before", warm * 1e3, gallery * 1e3, "ms")
@@ -163,6 +169,8 @@ class Benchmark:
 
     @contextmanager
     def _serving(self, index: Path) -> Iterator[tuple[psutil.Process, int]]:
+        for file in filter(Path.is_file, (*index.rglob("*"), *self.large.iterdir())):
+            file.read_bytes()  # Neither side is to wait for a disk.
         with _running([sys.executable, "-m", "mmretrieval", "serve", "--index", index, "--port", "0"]) as running:
             _ask(running[1], islice(self.captions, 50))
             yield running
@@ -190,6 +198,12 @@ def _ask(port: int, texts: Iterator[str]) -> list[float]:
         return [seconds(partial(search, text)) for text in texts]
 
 
+def _megabytes(server: psutil.Process) -> float:
+    """Of it and its children, without the files that they map, which the system can drop. Linux only."""
+    uses = [process.memory_info() for process in (server, *server.children())]
+    return sum(use.rss - use.shared for use in uses) / 1e6
+
+
 def _picture_count(port: int) -> int:
     with closing(http.client.HTTPConnection("127.0.0.1", port)) as connection:
         connection.request("GET", "/api/health")
@@ -202,7 +216,7 @@ def _running(command: list[object], cwd: Path | None = None) -> Iterator[tuple[p
     server = psutil.Popen(list(map(str, command)), cwd=cwd, stdout=subprocess.PIPE, stderr=subprocess.STDOUT)
     try:
         port = next(int(found[1]) for line in server.stdout if (found := re.search(rb"127.0.0.1:(\d+)", line)))
-        threading.Thread(target=shutil.copyfileobj, args=(server.stdout, sys.stderr.buffer)).start()
+        threading.Thread(target=server.stdout.read, daemon=True).start()  # A full pipe would stop it.
         yield server, port
     finally:
         server.terminate()
@@ -245,7 +259,7 @@ def _time_to_grid(browser: Browser, port: int, images: str, folder: Path | None 
         page.wait_for_timeout(700)
         page.evaluate(_STOPWATCH, [images, PAGE_SIZE])
         page.get_by_label("Search text").press("Enter")
-        return page.evaluate("window.taken")
+        return page.wait_for_function("window.taken", polling=200).json_value()
 
 
 def main() -> None:
