@@ -14,7 +14,7 @@ from PIL import ExifTags, Image
 from playwright.sync_api import expect, sync_playwright
 from test_web import PICTURE, UPLOAD, serving
 
-from mmretrieval import Classifier, Index, update_index
+from mmretrieval import Classifier, Index, UserError, update_index
 from mmretrieval.web.library import Library
 from mmretrieval.web.messages import Indexing
 
@@ -279,6 +279,16 @@ def test_two_indexes_side_by_side_behind_a_password(browser, index, sources, cli
 
         page.goto("/api/docs")
         expect(page.locator(".opblock")).to_have_count(10)
+
+
+def test_a_model_that_takes_no_text_says_so(page, model, monkeypatch):
+    def refuse(*_, **__):
+        raise UserError("This model was tuned on pictures alone; search by <picture>.")
+
+    monkeypatch.setattr(model, "encode_texts", refuse)
+    page.get_by_label("Search text").fill("refused")
+    page.get_by_label("Search text").press("Enter")
+    expect(page.locator("#results .notice")).to_have_text("This model was tuned on pictures alone; search by <picture>.")
 
 
 def test_names_captions_and_queries_stay_text(page):

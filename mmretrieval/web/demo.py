@@ -51,6 +51,7 @@ def demo(
         index = entry_path("demos", (source, loaded.checkpoint.fingerprint))
         update = partial(update_index, source, index, model=loaded, prune=True)
         with _in_background(update) as indexing, Index.open(index, model=loaded) as opened:
+            log.info("The index, with any marks that you make, is in %s.", index)
             name = "samples" if folder is None else PurePath(source[0]).name
             run(Libraries([Library(name, opened, indexing)]), access, listener, browser=browser)
 

@@ -89,6 +89,8 @@ def run(libraries: Libraries, access: Access, listener: socket.socket, *, browse
     log.info("The page is at %s (Ctrl+C stops it).", address)
     if access.public:
         log.info("It is public, and read-only, as %s.", " and ".join(access.public))
+    if access.password:
+        log.info("It asks for the password, with any user name. Plain HTTP does not encrypt that.")
     if browser:  # On a thread, because a terminal's browser returns only when it is closed.
         threading.Thread(target=webbrowser.open, args=[address], daemon=True).start()
     with suppress(KeyboardInterrupt):

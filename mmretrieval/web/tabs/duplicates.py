@@ -20,7 +20,7 @@ def duplicates_tab(library: Library) -> None:
         return _groups(library, pages=1) if is_quick else render("duplicates", groups=None, looking=False)
 
     def load_more(event: gr.EventData) -> str:
-        return _groups(library, int(event.pages))
+        return _groups(library, max(1, int(event.pages)))
 
     tab.select(on_opening, outputs=groups, **DIRECT)
     groups.more(load_more, outputs=groups, **DIRECT)
