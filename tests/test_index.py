@@ -95,6 +95,18 @@ def test_an_offline_source_empties_nothing(folder, photos, model, caplog):
     assert_ranks_like_numpy(Index.open(folder), model, [photos / "00.jpg"])
 
 
+def test_other_sources_are_updated_while_one_is_offline(folder, photos, tmp_path):
+    backup = shutil.copytree(photos, tmp_path / "backup")
+    assert update_index([photos, backup], folder).count == 24
+    backup.rename(tmp_path / "unplugged")
+    tiny.picture(50).save(photos / "new.jpg")
+    report = update_index([photos, backup], folder)
+    assert (report.count, list(report.skipped)) == (25, [str(backup)])
+    (tmp_path / "unplugged").rename(backup)
+    update_index([photos, backup], folder)
+    assert Index.open(folder).info()["skipped"] == []
+
+
 def test_shards_join_other_sources_and_their_hits_are_queries(folder, tmp_path):
     shard = tiny.write_colour_shard(tmp_path / "colours.tar", 8)
     assert update_index(shard, folder).count == 20

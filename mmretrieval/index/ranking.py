@@ -68,5 +68,7 @@ class Ranker:
                 log.warning("Searching the slow way, without %s; delete it and run index again. %s", file, error)
             return None
         tail = np.arange(structure.rows, len(self.vectors))
-        rows = np.concatenate([rows[rows >= 0], tail[among.mask[structure.rows :]] if among else tail])
+        rows = np.concatenate(
+            [rows[(rows >= 0) & (rows < structure.rows)], tail[among.mask[structure.rows :]] if among else tail]
+        )
         return rows if len(rows) >= k else None

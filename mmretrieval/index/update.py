@@ -10,6 +10,7 @@ from mmretrieval.data.sample import Sample, Skips
 from mmretrieval.data.sources import EmptySourceError, Source, read_samples, source_parts
 from mmretrieval.encode.model import Model, ModelLike, load_model
 from mmretrieval.encode.subjects import load_subjects
+from mmretrieval.errors import UserError
 from mmretrieval.files import StrPath, absolute
 from mmretrieval.index import layout
 from mmretrieval.index.building import refresh
@@ -24,6 +25,7 @@ from mmretrieval.index.vanished import remove_vanished
 from mmretrieval.index.writer import locked, store_for, writing
 from mmretrieval.models.names import DEFAULT_MODEL
 
+_OFFLINE = "it is missing or empty, as if it were offline, so its pictures stay in the index"
 _MAX_UNUSED = 1_000
 _MAX_UNUSED_SHARE = 0.25
 
@@ -46,12 +48,16 @@ def update_index(
     folder, skips = absolute(index), Skips()
     parts = source_parts(source)
     ready_made = [part for part in parts if embeddings.is_embeddings(Path(part))]
-    prunable: set[str] = set()
+    known: list[str] = []
     if layout.is_index(folder):
         with closing(Store(folder)) as store:
-            prunable = set(store.catalogue.sources() if prune else ())
+            known = store.catalogue.sources()
             model = model or Model.from_checkpoint(store.checkpoint(), device=device, exact=exact)
-    listed = {part: _list(part, skips, may_be_empty=part in prunable) for part in parts if part not in ready_made}
+    listed = _list([part for part in parts if part not in ready_made], set(known), skips, prune)
+    if not listed and not ready_made:
+        raise UserError(
+            "There are no pictures to index now; connect the drive, use relocate after a move, or add --prune."
+        )
     if model is None:
         model = embeddings.model_name(Path(ready_made[0])) if ready_made else DEFAULT_MODEL
     loaded = load_model(model, device=device, exact=exact)
@@ -100,13 +106,20 @@ def _update(
     return IndexReport(catalogue.picture_count(), writer.new_vectors, removed, skips.reasons)
 
 
-def _list(part: str, skips: Skips, *, may_be_empty: bool) -> list[Sample]:
-    try:
-        return read_samples(part, skips)
-    except EmptySourceError:
-        if may_be_empty:
-            return []
-        raise
+def _list(parts: list[str], known: set[str], skips: Skips, prune: bool) -> dict[str, list[Sample]]:
+    """The samples of each source, leaving out those that the index knows and that are now missing or empty."""
+    listed: dict[str, list[Sample]] = {}
+    for part in parts:
+        try:
+            listed[part] = read_samples(part, skips)
+        except EmptySourceError:
+            if part not in known:
+                raise
+            if prune:
+                listed[part] = []
+            else:
+                skips.add(part, _OFFLINE)
+    return listed
 
 
 def _record_skips(catalogue: Catalogue, present: dict[str, set[str]], skips: Skips) -> None:
