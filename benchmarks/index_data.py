@@ -47,7 +47,9 @@ def drawn_library(folder: Path, real: np.ndarray, count: int) -> Path:
             paths = [f"/photos/{name}/{row:08d}.jpg" for row, name in enumerate(folders, part * PART)]
             write_part(folder, part, vectors, image_path=paths, taken=(_FIRST_DAY + days).astype(str))
 
-        missing = (part for part in range(count // PART) if not (folder / f"metadata/metadata_{part:03d}.parquet").exists())
+        missing = (
+            part for part in range(count // PART) if not (folder / f"metadata/metadata_{part:03d}.parquet").exists()
+        )
         list(map_ahead(write, missing))
         embeddings.write_model(folder, "fast", load_model("fast").checkpoint.fingerprint)
     return folder

@@ -62,11 +62,13 @@ def reader(model, tmp_path_factory):
     ],
 )
 def test_filters(filter, expected, reader):
-    found = paths(reader.nearest(QUERY, 10, filter=filter))
+    found = paths(reader.snapshot().nearest(QUERY, 10, filter=filter))
     assert "".join(sorted(Path(path).stem for path in found)) == expected
-    assert found == [path for path in paths(reader.nearest(QUERY, 10)) if path in found]
-    assert reader.live_rows(filter).tolist() == ["abcd".index(name) for name in expected]
-    assert [copies[0].row for copies in reader.first(1, filter=filter)] == reader.live_rows(filter)[:1].tolist()
+    assert found == [path for path in paths(reader.snapshot().nearest(QUERY, 10)) if path in found]
+    assert reader.snapshot().live_rows(filter).tolist() == ["abcd".index(name) for name in expected]
+    assert [copies[0].row for copies in reader.snapshot().first(1, filter=filter)] == reader.snapshot().live_rows(
+        filter
+    )[:1].tolist()
 
 
 @pytest.mark.parametrize(
@@ -82,17 +84,23 @@ def test_bad_filters_are_refused(bad):
 
 
 def test_digests_narrow_a_search(reader):
-    everything = reader.nearest(QUERY, 4)
+    everything = reader.snapshot().nearest(QUERY, 4)
     first, second, *_ = (copies[0].digest for _, copies in everything)
-    assert reader.nearest(QUERY, 2, without=[first]) == everything[1:3]
-    assert paths(reader.nearest(QUERY, 4, within=[first, second, b"unknown"], without=[first])) == paths(
+    assert reader.snapshot().nearest(QUERY, 2, without=[first]) == everything[1:3]
+    assert paths(reader.snapshot().nearest(QUERY, 4, within=[first, second, b"unknown"], without=[first])) == paths(
         everything[1:2]
     )
-    assert reader.nearest(QUERY, 4, within=[]) == []
+    assert reader.snapshot().nearest(QUERY, 4, within=[]) == []
 
 
 def test_folders_start_at_the_common_one(reader):
-    assert reader.folders() == {"/lib": 4, "/lib/100%_é": 1, "/lib/2019": 2, "/lib/2019/trip": 1, "/lib/20190": 1}
+    assert reader.snapshot().folders() == {
+        "/lib": 4,
+        "/lib/100%_é": 1,
+        "/lib/2019": 2,
+        "/lib/2019/trip": 1,
+        "/lib/20190": 1,
+    }
 
 
 def dated(kind, **times):
@@ -118,12 +126,12 @@ def test_only_copies_that_pass_are_returned(photos, model, tmp_path):
     (photos / "metadata.jsonl").write_text(json.dumps({"file_name": "03.jpg", "Taken": "1970-05-01"}))
     update_index(photos, tmp_path / "index", model=model)
     reader = Reader(tmp_path / "index")
-    [(_, both)] = reader.nearest(QUERY, 5, filter=Filter(since="2019"))
+    [(_, both)] = reader.snapshot().nearest(QUERY, 5, filter=Filter(since="2019"))
     assert [(entry.sample.label, entry.taken) for entry in both] == [
         (name, "2019-06-30T14:05:00") for name in ("cats", "dogs")
     ]
-    assert reader.nearest(QUERY, 5, filter=Filter(where={"label": "dogs"}))[0][1] == both[1:]
-    assert paths(reader.nearest(QUERY, 5, filter=Filter(until="1970"))) == [str(photos / "03.jpg")]
+    assert reader.snapshot().nearest(QUERY, 5, filter=Filter(where={"label": "dogs"}))[0][1] == both[1:]
+    assert paths(reader.snapshot().nearest(QUERY, 5, filter=Filter(until="1970"))) == [str(photos / "03.jpg")]
 
 
 def test_every_finite_float16_widens_exactly():

@@ -19,6 +19,7 @@ from mmretrieval.index.filters import Filter
 from mmretrieval.index.reader import Reader
 from mmretrieval.index.store import Store
 from mmretrieval.index.structure import Structure
+from mmretrieval.models.additions import Additions
 
 COUNT = 12_000
 VECTORS, CLUMPS = clustered(COUNT)
@@ -69,7 +70,7 @@ def recall(reader, queries, allowed=True, top=10, **options):
     for query in queries:
         scores = np.where(allowed, VECTORS.astype(np.float16).astype(np.float32) @ query, -np.inf)
         best = [row for row in np.argsort(-scores)[:top] if scores[row] > -np.inf]
-        matches = reader.nearest(query, top, **options)
+        matches = reader.snapshot().nearest(query, top, **options)
         rows = [int(path[len("/pictures/") : -4]) for path in paths(matches)]
         assert len(rows) == len(best)
         np.testing.assert_allclose([score for score, _ in matches], scores[rows], atol=1e-3)
@@ -87,7 +88,7 @@ def recorded(folder):
 def test_recall_meets_the_target(kind, chosen, reader, queries):
     filter = Filter(where={chosen: "true"} if chosen else {})
     assert recall(reader, queries[kind], SETS.get(chosen, True), filter=filter) >= 0.98
-    assert reader.describe()["kind"] == "IVF218,PQ16x4fsr"
+    assert reader.snapshot().describe()["kind"] == "IVF218,PQ16x4fsr"
 
 
 @pytest.mark.parametrize("top", [1, 30, 5_000])
@@ -122,7 +123,7 @@ def test_growth_is_searched_at_once_and_rebuilds_rarely(folder, tmp_path):
         now = recorded(folder)
         assert (now.rows, now.tuned_rows, now.trained_rows, now == first) == (rows, tuned, trained, part == 0)
         for filter in (None, Filter("/pictures"), Filter(where={"new": "true"})):
-            assert paths(reader.nearest(vectors[0], 1, filter=filter)) == [f"/pictures/{COUNT + added}.jpg"]
+            assert paths(reader.snapshot().nearest(vectors[0], 1, filter=filter)) == [f"/pictures/{COUNT + added}.jpg"]
         assert len(list(folder.glob("*/*.faiss"))) == 1
         added += count
 
@@ -132,14 +133,14 @@ def test_deleted_pictures_leave_and_then_their_vectors_do(built, folder, queries
     with closing(Store(folder)) as store:
         store.catalogue.remove(f"/pictures/{row}.jpg" for row in np.flatnonzero(~kept))
     assert recall(reader, VECTORS[~kept][:20], kept) >= 0.98
-    assert reader.describe()["unused_vectors"] == (~kept).sum()
+    assert reader.snapshot().describe()["unused_vectors"] == (~kept).sum()
 
     kept = CLUMPS >= 15
     with closing(Store(folder)) as store:
         store.catalogue.remove(f"/pictures/{row}.jpg" for row in np.flatnonzero(~kept))
     old, last = reader.snapshot(), np.flatnonzero(kept)[-1]
     update_index(write_vectors(folder.with_name("one"), VECTORS[[last]], first=last), folder)
-    assert (reader.describe()["unused_vectors"], len(reader.store.vectors())) == (0, kept.sum())
+    assert (reader.snapshot().describe()["unused_vectors"], len(reader.store.vectors())) == (0, kept.sum())
     assert recorded(folder).rows == kept.sum()
     assert min(recall(reader, queries["text"], kept), recall(old, queries["text"][:5], kept)) >= 0.98
 
@@ -163,12 +164,12 @@ def test_searches_outlive_the_faiss_process_and_threads_share_it(built, queries)
         return {child for child in psutil.Process().children() if "faiss_worker" in " ".join(child.cmdline())}
 
     others, reader = children(), Reader(built)
-    expected = [reader.nearest(query, 10) for query in queries["text"]]
+    expected = [reader.snapshot().nearest(query, 10) for query in queries["text"]]
     [own] = children() - others
     own.kill()
     own.wait()
     with ThreadPoolExecutor(4) as pool:
-        assert list(pool.map(lambda query: reader.nearest(query, 10), queries["text"])) == expected
+        assert list(pool.map(lambda query: reader.snapshot().nearest(query, 10), queries["text"])) == expected
     reader.close()
     assert not children() - others
 
@@ -184,7 +185,7 @@ def test_a_failed_build_leaves_an_exact_index(model, tmp_path, monkeypatch):
     monkeypatch.setattr(FaissProcess, "call", interrupt)
     with pytest.raises(KeyboardInterrupt):
         update_index(write_vectors(tmp_path / "out", VECTORS[:1100]), tmp_path / "index", model=model)
-    facts = Reader(tmp_path / "index").describe()
+    facts = Reader(tmp_path / "index").snapshot().describe()
     assert (facts["count"], facts["kind"], list(tmp_path.glob("index/*/*.faiss"))) == (1100, "exact", [])
 
 
@@ -192,15 +193,23 @@ def test_vectors_without_any_structure_are_still_found(model, tmp_path):
     vectors = unit(np.random.default_rng(0).standard_normal((3_050, 32)))
     update_index(write_vectors(tmp_path / "out", vectors[50:]), tmp_path / "index", model=model)
     reader = Reader(tmp_path / "index")
-    found = [[copies[0].row for _, copies in reader.nearest(query, 10)] for query in vectors[:50]]
+    found = [[copies[0].row for _, copies in reader.snapshot().nearest(query, 10)] for query in vectors[:50]]
     assert np.mean(list(map(np.isin, np.argsort(-vectors[:50] @ vectors[50:].T)[:, :10], found))) >= 0.98
+
+
+def test_a_model_that_reads_no_text_is_tuned_on_pictures(clip_folder, tmp_path):
+    Additions(answers_text=False).write(shutil.copytree(clip_folder, tmp_path / "model"))
+    update_index(write_vectors(tmp_path / "out", VECTORS[:1100]), tmp_path / "index", model=tmp_path / "model")
+    facts = Reader(tmp_path / "index").snapshot().describe()
+    assert (facts["kind"][:3], facts["text_recall"]) == ("IVF", None)
+    assert facts["recall"] == facts["picture_recall"] >= 0.98
 
 
 def test_faiss_is_never_imported_beside_its_caller(built):
     script = (
         "import sys; from mmretrieval.index import structure, reader, update; structure.EXACT_ROWS = 0; "
-        "r = reader.Reader(sys.argv[1]); r.nearest(r.store.vectors()[0], 3); "
-        "print(r.describe()['kind'], {'faiss', 'torch'} & set(sys.modules))"
+        "r = reader.Reader(sys.argv[1]); r.snapshot().nearest(r.store.vectors()[0], 3); "
+        "print(r.snapshot().describe()['kind'], {'faiss', 'torch'} & set(sys.modules))"
     )
     assert subprocess.check_output([sys.executable, "-c", script, built], text=True) == "IVF218,PQ16x4fsr set()\n"
 

@@ -55,8 +55,8 @@ def contents(folder, models):
     with closing(Reader(folder)) as reader:
         [model] = (model for model in models if model.checkpoint.fingerprint == reader.store.fingerprint)
         assert reader.store.catalogue.query("PRAGMA integrity_check") == [("ok",)]
-        entries = [entry for _, copies in reader.nearest(clustered(1)[0][0], 10**6) for entry in copies]
-        assert len(entries) == reader.describe()["count"]
+        entries = [entry for _, copies in reader.snapshot().nearest(clustered(1)[0][0], 10**6) for entry in copies]
+        assert len(entries) == reader.snapshot().describe()["count"]
         stored = reader.store.vectors()[[entry.row for entry in entries]]
         assert stored.tobytes() == b"".join(model.vector_of(entry.digest).tobytes() for entry in entries)
         return {entry.sample.path: entry.digest for entry in entries}
@@ -173,7 +173,7 @@ def test_a_disk_too_full_for_the_faiss_file_says_so(model, tmp_path, monkeypatch
         in_fork(partial(update_index, out, folder), partial(resource.setrlimit, resource.RLIMIT_FSIZE, (8_000, 8_000)))
         == REFUSED
     )
-    assert (Reader(folder).describe()["count"], list(folder.glob("*/*.faiss"))) == (1_000, [])
+    assert (Reader(folder).snapshot().describe()["count"], list(folder.glob("*/*.faiss"))) == (1_000, [])
 
 
 def test_the_old_model_serves_until_the_new_one_is_complete(library, models, tmp_path, monkeypatch):

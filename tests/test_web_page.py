@@ -288,7 +288,9 @@ def test_a_model_that_takes_no_text_says_so(page, model, monkeypatch):
     monkeypatch.setattr(model, "encode_texts", refuse)
     page.get_by_label("Search text").fill("refused")
     page.get_by_label("Search text").press("Enter")
-    expect(page.locator("#results .notice")).to_have_text("This model was tuned on pictures alone; search by <picture>.")
+    expect(page.locator("#results .notice")).to_have_text(
+        "This model was tuned on pictures alone; search by <picture>."
+    )
 
 
 def test_names_captions_and_queries_stay_text(page):

@@ -10,7 +10,7 @@ from mmretrieval.cli import options
 from mmretrieval.cli.filters import filters
 from mmretrieval.cli.output import counted, print_csv, print_json, print_table
 from mmretrieval.errors import UserError
-from mmretrieval.models.names import DEFAULT_MODEL
+from mmretrieval.models import DEFAULT_MODEL
 
 if TYPE_CHECKING:
     from mmretrieval.search.classify import Classification, Guess

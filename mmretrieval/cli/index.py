@@ -73,7 +73,7 @@ def info(index: str, as_json: bool) -> None:
     from mmretrieval.index.reader import Reader
 
     with closing(Reader(index)) as reader:
-        facts = reader.describe()
+        facts = reader.snapshot().describe()
     if as_json:
         return print_json(facts)
     skipped, unused = facts["skipped"], facts["unused_vectors"]
@@ -92,9 +92,9 @@ def info(index: str, as_json: bool) -> None:
 def _how_searched(facts: dict[str, Any]) -> str:
     if facts["kind"] == "exact":
         return "exact, recall 1"
-    return (
-        f"{facts['kind']}, recall@10 {facts['text_recall']:.3f} for text and {facts['picture_recall']:.3f} for pictures"
-    )
+    recalls = {"text": facts["text_recall"], "pictures": facts["picture_recall"]}
+    measured = " and ".join(f"{recall:.3f} for {kind}" for kind, recall in recalls.items() if recall is not None)
+    return f"{facts['kind']}, recall@10 {measured}"
 
 
 def _print_report(index: str, report: "IndexReport", as_json: bool) -> None:

@@ -9,7 +9,7 @@ from typing import Any
 import click
 
 from mmretrieval.errors import UserError
-from mmretrieval.models.names import DEFAULT_MODEL
+from mmretrieval.models import DEFAULT_MODEL
 
 MODEL_HELP = "quality, fast, an open_clip ARCH/TAG or hf-hub: name, a transformers id, or a model folder."
 SOURCE_HELP = (

@@ -17,7 +17,8 @@ from mmretrieval.encode.model import Model
 from mmretrieval.encode.parts import Job, Parts, part_key
 from mmretrieval.errors import UserError, reason
 from mmretrieval.files import StrPath, absolute
-from mmretrieval.models.names import DEFAULT_MODEL, find_checkpoint
+from mmretrieval.models import DEFAULT_MODEL
+from mmretrieval.models.names import find_checkpoint
 from mmretrieval.progress import progress
 
 log = logging.getLogger(__name__)

@@ -10,7 +10,7 @@ from mmretrieval.data.sample import Sample, Skips
 from mmretrieval.data.sources import Source, read_samples
 from mmretrieval.encode.model import Model, ModelLike, load_model
 from mmretrieval.files import StrPath, output_folder
-from mmretrieval.models.names import DEFAULT_MODEL
+from mmretrieval.models import DEFAULT_MODEL
 
 PART_SIZE = 100_000
 

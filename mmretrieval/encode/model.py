@@ -14,10 +14,11 @@ from mmretrieval.data.sample import Sample, Skips
 from mmretrieval.encode.engines import CheckpointEngine, TorchEngine
 from mmretrieval.errors import UnreadableError, UserError
 from mmretrieval.files import StrPath
+from mmretrieval.models import DEFAULT_MODEL
 from mmretrieval.models.additions import Additions
 from mmretrieval.models.checkpoint import Checkpoint
 from mmretrieval.models.devices import choose_device
-from mmretrieval.models.names import DEFAULT_MODEL, find_checkpoint
+from mmretrieval.models.names import find_checkpoint
 from mmretrieval.progress import progress
 
 if TYPE_CHECKING:

@@ -14,7 +14,7 @@ from mmretrieval.encode.model import ModelLike, load_model
 from mmretrieval.errors import UserError
 from mmretrieval.evaluate.metrics import FOLDS, identity_scores, verification_scores
 from mmretrieval.files import StrPath
-from mmretrieval.models.names import DEFAULT_MODEL
+from mmretrieval.models import DEFAULT_MODEL
 
 _PAIR_COLUMNS = ("first", "second", "same")
 _ANSWERS = dict.fromkeys(("1", "true", "yes", "same"), True) | dict.fromkeys(("0", "false", "no", "different"), False)

@@ -15,7 +15,7 @@ from mmretrieval.encode.model import Model, ModelLike, load_model
 from mmretrieval.encode.prompts import encode_labels
 from mmretrieval.errors import UserError
 from mmretrieval.evaluate.metrics import classification_scores, retrieval_recalls
-from mmretrieval.models.names import DEFAULT_MODEL
+from mmretrieval.models import DEFAULT_MODEL
 
 log = logging.getLogger(__name__)
 

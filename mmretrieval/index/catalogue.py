@@ -116,9 +116,6 @@ class Catalogue(Database):
     def by_digests(self, digests: Iterable[bytes]) -> list[Entry]:
         return self.by_rows(list(self.rows_of(digests).values()))
 
-    def first(self, count: int) -> list[Entry]:
-        return self.entries("1 ORDER BY id LIMIT ?", count)
-
     def rows_of(self, digests: Iterable[bytes]) -> dict[bytes, int]:
         """The row of each digest that has a vector."""
         return dict(self.query_each("SELECT digest, row FROM vectors WHERE digest IN ({})", digests))

@@ -1,16 +1,10 @@
 """Reading an index while it may be written."""
 
 import threading
-from collections.abc import Collection
-from typing import Any
-
-import numpy as np
 
 from mmretrieval.files import StrPath
-from mmretrieval.index.catalogue import Entry
 from mmretrieval.index.faiss_process import FaissProcess
-from mmretrieval.index.filters import Filter
-from mmretrieval.index.snapshot import Match, Snapshot
+from mmretrieval.index.snapshot import Snapshot
 from mmretrieval.index.store import Store
 
 
@@ -38,36 +32,6 @@ class Reader:
     @property
     def store(self) -> Store:
         return self.snapshot().store
-
-    @property
-    def version(self) -> str:
-        """Changes whenever the content does."""
-        return self.snapshot().version
-
-    def nearest(
-        self,
-        query: np.ndarray,
-        top: int,
-        *,
-        filter: Filter | None = None,
-        within: Collection[bytes] | None = None,
-        without: Collection[bytes] = (),
-    ) -> list[Match]:
-        return self.snapshot().nearest(query, top, filter=filter, within=within, without=without)
-
-    def first(
-        self, count: int, *, filter: Filter | None = None, within: Collection[bytes] | None = None
-    ) -> list[list[Entry]]:
-        return self.snapshot().first(count, filter=filter, within=within)
-
-    def live_rows(self, filter: Filter | None = None) -> np.ndarray:
-        return self.snapshot().live_rows(filter)
-
-    def folders(self) -> dict[str, int]:
-        return self.snapshot().folders()
-
-    def describe(self) -> dict[str, Any]:
-        return self.snapshot().describe()
 
     def close(self) -> None:
         self._faiss.close()

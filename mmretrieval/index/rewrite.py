@@ -143,5 +143,4 @@ def _finish(old: Store, new: Store, model: Model, lost: dict[str, str]) -> None:
 
 
 def _used_rows(store: Store, title: str) -> Iterator[int]:
-
     return map(int, progress(title, np.unique(store.catalogue.numbers("row")), unit="pictures"))

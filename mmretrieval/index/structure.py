@@ -28,7 +28,8 @@ class Structure:
     """How many of its lists a search scans."""
     depth: int = 0
     """How many candidates are scored again from the stored vectors."""
-    text_recall: float = 0
+    text_recall: float | None = None
+    """None if the model reads no text."""
     picture_recall: float = 0
 
     @classmethod
@@ -47,4 +48,4 @@ class Structure:
 
     @property
     def recall(self) -> float:
-        return min(self.text_recall, self.picture_recall)
+        return min(recall for recall in (self.text_recall, self.picture_recall) if recall is not None)

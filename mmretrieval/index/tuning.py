@@ -31,13 +31,14 @@ def tune(faiss: FaissProcess, store: Store, structure: Structure, texts: np.ndar
     is_text, held_out = np.arange(len(queries)) < len(texts), np.arange(len(queries)) % 2 == 1
 
     def enough(ranks: np.ndarray, share: float) -> int:
-        kinds = (ranks[kind & ~held_out] for kind in (is_text, ~is_text))
+        kinds = (ranks[kind & ~held_out] for kind in (is_text, ~is_text) if kind.any())
         return 1 + max(int(np.quantile(kind, share, method="higher")) for kind in kinds)
 
     def measured(probes: int, depth: int) -> Structure:
         # Exact scoring puts a true neighbour among the results if it is among the candidates.
         found = _ranks(truth[held_out], faiss.call("search", file, queries[held_out], depth, probes)) < depth
-        text, picture = (float(found[kind[held_out]].mean()) for kind in (is_text, ~is_text))
+        text = float(found[is_text[held_out]].mean()) if len(texts) else None
+        picture = float(found[~is_text[held_out]].mean())
         return replace(
             structure, tuned_rows=len(vectors), probes=probes, depth=depth, text_recall=text, picture_recall=picture
         )

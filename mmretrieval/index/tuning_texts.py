@@ -27,6 +27,8 @@ _SCENES = (
 
 def text_queries(model: Model, sources: Iterable[str]) -> np.ndarray:
     """Unit vectors [n, dimension] of the fixed texts, and of captions that came with a source's ready-made vectors."""
+    if not model.spec.answers_text:
+        return np.empty((0, model.dimension), np.float32)
     texts = random.Random(0).sample([f"{actor} {scene}" for actor in _ACTORS for scene in _SCENES], _SENTENCES)
 
     def write(entry: Path) -> None:

@@ -23,7 +23,7 @@ from mmretrieval.index.store import Store
 from mmretrieval.index.tuning_texts import text_queries
 from mmretrieval.index.vanished import remove_vanished
 from mmretrieval.index.writer import locked, store_for, writing
-from mmretrieval.models.names import DEFAULT_MODEL
+from mmretrieval.models import DEFAULT_MODEL
 
 _OFFLINE = "it is missing or empty, as if it were offline, so its pictures stay in the index"
 _MAX_UNUSED = 1_000
@@ -51,6 +51,7 @@ def update_index(
     known: list[str] = []
     if layout.is_index(folder):
         with closing(Store(folder)) as store:
+            store.vectors()  # A damaged index is refused even if nothing has changed.
             known = store.catalogue.sources()
             model = model or Model.from_checkpoint(store.checkpoint(), device=device, exact=exact)
     listed = _list([part for part in parts if part not in ready_made], set(known), skips, prune)
@@ -71,7 +72,7 @@ def update_index(
             compact(store, loaded)
         else:
             refresh(store, lambda: text_queries(loaded, store.catalogue.sources()))
-        if report.embedded and listed:
+        if report.embedded and listed and loaded.spec.answers_text:
             load_subjects(loaded)  # While the model is loaded, so that the first search need not wait for them.
         return report
 

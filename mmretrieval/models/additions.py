@@ -52,6 +52,7 @@ class Additions:
             (folder / SETTINGS_FILE).write_text(json.dumps({"format_version": FORMAT_VERSION, **fields}, indent=2))
 
     def finish_spec(self, spec: ModelSpec) -> ModelSpec:
+        spec = replace(spec, answers_text=self.answers_text)
         if self.head is None:
             return spec
         dimension = len(self.head) + self.answers_text * spec.dimension

@@ -15,7 +15,6 @@ from mmretrieval.models.checkpoint import SETTINGS_FILES, WEIGHT_FILES, Checkpoi
 
 log = logging.getLogger(__name__)
 
-DEFAULT_MODEL = "quality"
 PRESETS = {
     "quality": "google/siglip2-base-patch16-224",
     # open_clip's ViT-B-32 with OpenAI's weights. This copy's config asks for the QuickGELU that they need.

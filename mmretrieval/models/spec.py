@@ -36,6 +36,8 @@ class ModelSpec:
     context_length: int
     english_only: bool
     preprocess: Preprocess
+    answers_text: bool = True
+    """False for a model that was tuned to compare pictures only."""
 
     def to_json(self) -> str:
         return json.dumps(asdict(self))

@@ -13,7 +13,7 @@ from mmretrieval.encode.model import ModelLike, load_model
 from mmretrieval.encode.prompts import encode_labels, make_prompts
 from mmretrieval.encode.subjects import load_subjects
 from mmretrieval.errors import UserError
-from mmretrieval.models.names import DEFAULT_MODEL
+from mmretrieval.models import DEFAULT_MODEL
 from mmretrieval.search.terms import unit_vector
 
 if TYPE_CHECKING:

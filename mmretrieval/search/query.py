@@ -78,14 +78,14 @@ class Index:
     @property
     def version(self) -> str:
         """Changes whenever the pictures or the model do."""
-        return self._reader.version
+        return self._reader.snapshot().version
 
     def info(self) -> dict[str, Any]:
-        return self._reader.describe()
+        return self._reader.snapshot().describe()
 
     def folders(self) -> dict[str, int]:
         """Each folder and shard, with the number of pictures at or below it."""
-        return self._reader.folders()
+        return self._reader.snapshot().folders()
 
     def tags(self) -> dict[str, int]:
         """Each tag, with the number of different pictures that have it."""
@@ -152,7 +152,7 @@ class Index:
         """The first pictures that were indexed, to show where there is no query."""
         _require_count(count)
         filter, within = Filter(folder, since, until, where or {}), self._tags.pictures(tags)
-        pictures = self._reader.first(count, filter=filter, within=within)
+        pictures = self._reader.snapshot().first(count, filter=filter, within=within)
         return make_hits([(None, copies) for copies in pictures], self._notes)
 
     def hit(self, picture_id: int) -> Hit | None:
@@ -172,11 +172,10 @@ class Index:
         """Up to `count` everyday texts that this library has good matches for. None if the model reads no text."""
         snapshot = self._reader.snapshot()
         model, rows = self._model_of(snapshot.store), snapshot.live_rows()
-        try:
-            subjects = self._subjects(model)
-        except UserError:
+        if not model.spec.answers_text:
             return []
-        return matching.example_queries(subjects, snapshot.vectors[rows[:: len(rows) // _EXAMPLE_PICTURES + 1]], count)
+        pictures = snapshot.vectors[rows[:: len(rows) // _EXAMPLE_PICTURES + 1]]
+        return matching.example_queries(self._subjects(model), pictures, count)
 
     def mark(self, query: str | Hit, picture: Hit | int, good: bool | None) -> None:
         """Records that a picture is a good or a bad result for a text, or for another picture. None takes that back."""

@@ -10,8 +10,9 @@ from typing import Any
 from mmretrieval.data.sources import Source
 from mmretrieval.errors import UserError
 from mmretrieval.files import StrPath
+from mmretrieval.models import DEFAULT_MODEL
 from mmretrieval.models.checkpoint import Checkpoint
-from mmretrieval.models.names import DEFAULT_MODEL, find_checkpoint
+from mmretrieval.models.names import find_checkpoint
 from mmretrieval.train.folder import RunFolder
 from mmretrieval.train.loop import Loop, Recorder
 from mmretrieval.train.memory import reuse_freed_memory

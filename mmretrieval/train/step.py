@@ -2,12 +2,14 @@
 
 import math
 import random
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager, nullcontext
 from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor
+from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from mmretrieval.models.devices import half_precision
 from mmretrieval.train import replicas
@@ -147,8 +149,12 @@ class Learner:
         recipe = self.recipe
         return Momentum(tuned_weights(self.pairs), recipe.momentum, recipe.queue_size) if recipe.queue_size else None
 
-    def _autocast(self) -> torch.autocast:
-        return torch.autocast(self.team.device.type, self.half, enabled=self.half is not None)
+    @contextmanager
+    def _autocast(self) -> Iterator[None]:
+        device = self.team.device.type
+        attention = _attention_as_products() if self.half and device == "cpu" else nullcontext()
+        with torch.autocast(device, self.half, enabled=self.half is not None), attention:
+            yield
 
 
 def learning_rate(step: int, steps: int, recipe: Recipe) -> float:
@@ -162,6 +168,18 @@ def learning_rate(step: int, steps: int, recipe: Recipe) -> float:
 def seed_torch(*place: int) -> None:
     """Randomness depends on the place in the run alone, so no generator's state has to be saved or replayed."""
     torch.manual_seed(random.Random(str(place)).getrandbits(63))
+
+
+@contextmanager
+def _attention_as_products() -> Iterator[None]:
+    """In 16 bits on a CPU, the fused kernel's backward pass takes several times as long as two plain products' do."""
+    allowed = torch.backends.cuda.fp16_bf16_reduction_math_sdp_allowed()
+    torch.backends.cuda.allow_fp16_bf16_reduction_math_sdp(True)  # Despite its home, it holds for every device.
+    try:
+        with sdpa_kernel(SDPBackend.MATH):
+            yield
+    finally:
+        torch.backends.cuda.allow_fp16_bf16_reduction_math_sdp(allowed)
 
 
 def _adamw(weights: Sequence[Tensor], decay: float) -> torch.optim.AdamW:

@@ -15,7 +15,7 @@ from mmretrieval.encode.model import ModelLike, load_model
 from mmretrieval.errors import UserError, reason
 from mmretrieval.files import StrPath
 from mmretrieval.index.update import IndexReport, update_index
-from mmretrieval.models.names import DEFAULT_MODEL
+from mmretrieval.models import DEFAULT_MODEL
 from mmretrieval.search.query import Index
 from mmretrieval.web import DEFAULT_HOST, DEFAULT_PORT
 from mmretrieval.web.access import Access
