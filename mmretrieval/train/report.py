@@ -15,6 +15,7 @@ from mmretrieval.data.pictures import read_picture
 from mmretrieval.data.sample import Sample, Skips
 from mmretrieval.errors import UnreadableError
 from mmretrieval.files import staged
+from mmretrieval.models.additions import Additions
 from mmretrieval.train.folder import RunFolder
 from mmretrieval.train.plan import Plan
 from mmretrieval.train.validation import best_of
@@ -77,6 +78,7 @@ def write_report(folder: RunFolder, plan: Plan, model_name: str) -> None:
         reached=verdicts[-1].step,
         before=verdicts[0],
         after=best_of(verdicts),
+        saved=Additions.read(folder.model),
         score_names=SCORE_NAMES,
         curves=list(filter(None, curves)),
         thumbnail=cache(lambda path: _thumbnail(samples.get(path) or path)),
