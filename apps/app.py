@@ -14,16 +14,16 @@ import mmretrieval
 def main() -> None:
     setting = os.environ.get
     access: dict[str, Any] = {
-        "host": setting("GRADIO_SERVER_NAME", "127.0.0.1"),
-        "port": int(setting("GRADIO_SERVER_PORT", 7860)),
+        "host": setting("GRADIO_SERVER_NAME") or "127.0.0.1",
+        "port": int(setting("GRADIO_SERVER_PORT") or 7860),
         "password": setting("MMRETRIEVAL_PASSWORD"),
         "public": setting("MMRETRIEVAL_PUBLIC", setting("SPACE_HOST", "")).replace(",", " ").split(),
     }
     if index := setting("MMRETRIEVAL_INDEX"):
         mmretrieval.serve(index, **access)
     else:
-        model = setting("MMRETRIEVAL_MODEL", "quality")
-        mmretrieval.demo(setting("MMRETRIEVAL_PICTURES"), model=model, browser=False, **access)
+        model = setting("MMRETRIEVAL_MODEL") or "quality"
+        mmretrieval.demo(setting("MMRETRIEVAL_PICTURES") or None, model=model, browser=False, **access)
 
 
 if __name__ == "__main__":

@@ -5,7 +5,9 @@ import io
 import json
 import os
 import re
+import runpy
 import select
+import shutil
 import signal
 import socket
 import subprocess
@@ -24,6 +26,7 @@ from PIL import ExifTags, Image
 
 import mmretrieval
 from mmretrieval import Classifier, Index, UserError, update_index
+from mmretrieval.models.additions import Additions
 from mmretrieval.web import messages, thumbnails
 from mmretrieval.web.access import Access
 from mmretrieval.web.folders import as_stored, list_folders
@@ -263,6 +266,47 @@ def test_a_mistake_gets_one_sentence(client, route, body, cause):
     assert len(response.text) < 200
 
 
+@pytest.mark.parametrize(
+    "method, route, body, kind, cause",
+    [
+        ("POST", "/api/search", '{"text": "x"}', "x-www-form-urlencoded", "Content-Type: application/json"),
+        ("POST", "/knn-service", "", "json", "no JSON object"),
+        ("POST", "/api/search", '{"text":"x",}', "json", "not valid JSON at character 1"),
+        ("GET", "/api/search?text=x", "", "json", "nothing to GET here"),
+        ("GET", "/knn-service", "", "json", "nothing to GET here"),
+        ("POST", "/config", "{}", "json", "nothing to POST here"),
+    ],
+)
+def test_a_slip_with_curl_names_its_fix(client, method, route, body, kind, cause):
+    response = client.request(method, route, content=body, headers={"Content-Type": f"application/{kind}"})
+    assert response.is_client_error
+    assert cause in response.json()["detail"]
+
+
+def results_page(client, **query):
+    return client.post("/gradio_api/run/search", json={"data": [query]}).json()["data"][0]
+
+
+def test_avoiding_without_a_search_says_so(client):
+    assert "Nothing is avoided" in results_page(client, avoid="red")
+    assert "Nothing is avoided" not in results_page(client, avoid="red", q="blue")
+
+
+def test_a_model_that_compares_pictures_only(photos, open_clip_folder, tmp_path):
+    Additions(answers_text=False).write(shutil.copytree(open_clip_folder, tmp_path / "model"))
+    update_index(photos, tmp_path / "index", model=tmp_path / "model", exact=True)
+    with Index.open(tmp_path / "index", exact=True) as index:
+        library = Library("faces", index)
+        library.warm_up()
+        with serving(library) as address, client_of(address) as client:
+            assert client.get("/api/health").json()["answers_text"] is False
+            assert "compares pictures only" in results_page(client)
+            assert "no longer understands text" in results_page(client, q="red")
+            assert results_page(client, like=1).count('class="tile"') == 11
+            refused = client.post("/api/classify", json={"like": 1, "labels": ["red", "blue"]})
+            assert "classify with one that reads text" in refused.json()["detail"]
+
+
 def test_a_request_must_be_small_and_say_so(client):
     response = client.post("/api/embed", content=bytes(messages.MAX_REQUEST_BYTES + 1))
     assert (response.status_code, "40 MB" in response.text) == (413, True)
@@ -429,6 +473,15 @@ def test_a_password_guards_every_route(index):
         assert client.get("/", auth=("me", "sésame:1")).status_code == 429
 
 
+def test_the_launcher_takes_a_blank_setting_for_its_default(monkeypatch):
+    for name in ("GRADIO_SERVER_NAME", "GRADIO_SERVER_PORT", "MMRETRIEVAL_PICTURES", "MMRETRIEVAL_MODEL"):
+        monkeypatch.setenv(name, "")
+    started = {}
+    monkeypatch.setattr(mmretrieval, "demo", lambda folder, **settings: started.update(settings, folder=folder))
+    runpy.run_path(str(LAUNCHER))["main"]()
+    assert started.items() >= {"folder": None, "model": "quality", "host": "127.0.0.1", "port": 7860}.items()
+
+
 @pytest.mark.skipif(sys.platform == "win32", reason="needs signals")
 def test_the_launcher_is_public_and_read_only_as_a_space(model):
     host = "me-photos.hf.space"
@@ -447,7 +500,7 @@ def test_the_launcher_is_public_and_read_only_as_a_space(model):
             assert client.get("/", headers={"Host": "other.hf.space"}).status_code == 403
 
             assert client.post("/api/marks", json={"query": "red", "id": 1, "good": True}).status_code == 403
-            [results] = client.post("/gradio_api/run/search", json={"data": [{"q": "red"}]}).json()["data"]
+            results = results_page(client, q="red")
             assert (results.count('class="tile"'), results.count('class="votes"')) == (20, 0)
         finally:
             process.send_signal(signal.SIGINT)

@@ -235,6 +235,22 @@ def test_marks_refine_the_search_at_once(page, index):
     assert shown(page) == before
 
 
+def test_one_key_press_is_one_mark(page, index, sources):
+    page.locator("[name=folder]").select_option(str(sources[0]))
+    search(page, "twins")
+    twin = page.locator("#results .tile[data-hit*=twin-]")
+    page.locator("#results .tile:not([data-hit*=twin-])").dispatch_event("keydown", {"key": "b", "repeat": True})
+    twin.press("g")
+    expect(page.locator(".vote.good[aria-pressed=true]")).to_have_count(1)
+    assert list(index.marks("twins").values()) == [True, True]
+    expect(page.locator(".unmark")).to_have_count(1)
+
+
+def test_the_page_comes_back_with_its_server(page):
+    page.route("**/gradio_api/run/search", lambda route: route.abort(), times=1)
+    search(page, "again")
+
+
 def test_duplicates_lead_to_a_search(page):
     page.get_by_role("tab", name="Duplicates").click()
     expect(page.locator(".twins p")).to_contain_text(["twin-1.jpg", "twin-2.jpg"])
@@ -276,6 +292,11 @@ def test_two_indexes_side_by_side_behind_a_password(browser, index, sources, cli
         expect(summary(page).first).to_contain_text("the picture above")
         best = other.search("red")[0]
         assert (shown(page, left), shown(page, right)) == (ids(index, image=best), ids(other, image=best))
+
+        page.set_viewport_size({"width": 1024, "height": 720})
+        page.get_by_role("tab", name="Classify").click()
+        expect(page.locator(".chart dt")).to_have_count(14)
+        assert len({chart.bounding_box()["y"] for chart in page.locator(".chart").all()}) == 1
 
         page.goto("/api/docs")
         expect(page.locator(".opblock")).to_have_count(10)
@@ -322,6 +343,9 @@ def test_classify_on_a_phone(page, model):
     expect(page.locator(".chart dt")).to_have_text([guess.label for guess in guesses])
     expect(page.locator("#search .filled")).to_have_count(0)
     assert page.evaluate("document.documentElement.scrollWidth") <= 360
+
+    page.locator("#classify-button").click()
+    expect(page.locator(".chart dt").last).to_be_in_viewport()
 
     page.locator("#labels textarea").fill("red")
     page.locator("#classify-button").click()

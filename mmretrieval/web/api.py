@@ -125,4 +125,9 @@ async def _user_error(_: Request, error: UserError) -> Response:
 
 
 async def _invalid_request(_: Request, error: RequestValidationError) -> Response:
+    first = error.errors()[0]
+    if first["type"] == "json_invalid":
+        return refuse(422, f"The request is not valid JSON at character {first['loc'][-1]}; correct it there.")
+    if first["loc"] == ("body",):
+        return refuse(422, "The request holds no JSON object; send one, with Content-Type: application/json.")
     return refuse(422, refusal(error.errors()))

@@ -14,6 +14,7 @@ from mmretrieval.web.messages import MAX_REQUEST_BYTES
 # Gradio also has routes that store uploads, serve files by path, proxy URLs and edit code. The page needs none.
 _ROUTES = re.compile(
     r"/|/config|/theme\.css|/favicon\.ico|/(api|assets|static|gradio_api/run)/.*|/knn-service|/indices-list|/metadata"
+    r"|/gradio_api/app_id"  # A page that has lost its server stays dead until this answers.
 )
 # Gradio's scripts are inline and build functions from text, but all that they load or send stays on this host.
 _POLICY = "default-src 'self' 'unsafe-inline' 'unsafe-eval' data: blob:; form-action 'self'"
@@ -69,12 +70,16 @@ class Guard:
 
 def _wrong_request(request: Request) -> Response | None:
     if not _ROUTES.fullmatch(request.scope["path"]):
-        return refuse(404, "There is nothing here; /api/docs lists the endpoints.")
+        return nothing_here(request)
     if "transfer-encoding" in request.headers:
         return refuse(411, "The request does not state its size; send it with a Content-Length.")
     if int(request.headers.get("content-length", 0)) > MAX_REQUEST_BYTES:
         return refuse(413, f"The request is larger than the limit of {MAX_REQUEST_BYTES // 10**6} MB; send less.")
     return None
+
+
+def nothing_here(request: Request, _: Exception | None = None) -> Response:
+    return refuse(404, f"There is nothing to {request.method} here; /api/docs lists the endpoints and their methods.")
 
 
 async def refuse_files(request: Request) -> None:

@@ -1,7 +1,7 @@
 """An index as the page and the API use it: requests in, answers out."""
 
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from contextlib import nullcontext
 from functools import lru_cache
 from typing import Any, TypeVar
@@ -65,7 +65,14 @@ class Library:
     def health(self) -> Health:
         # In this order, a finished run never comes with the count from before its end.
         indexing, count, model = self._indexing(), self._count(), self._index.model
-        return Health(name=self.name, count=count, model=model.name, dimension=model.dimension, indexing=indexing)
+        return Health(
+            name=self.name,
+            count=count,
+            model=model.name,
+            dimension=model.dimension,
+            answers_text=model.spec.answers_text,
+            indexing=indexing,
+        )
 
     def choices(self) -> Choices:
         return Choices(folders=self._folders(), tags=list(self._index.tags()))
@@ -94,6 +101,10 @@ class Library:
     def marks(self, query: str | int) -> dict[int, bool]:
         return self._index.marks(self._marked(query))
 
+    def without_copies(self, picture_ids: Iterable[int]) -> list[int]:
+        hits = filter(None, map(self._index.hit, picture_ids))
+        return list({frozenset((hit.path, *hit.copies)): hit.id for hit in hits}.values())
+
     def duplicates(self) -> list[list[Hit]]:
         """It can take minutes, in which others must not pile up and use all of the server's threads."""
         if not self._comparing.acquire(blocking=False):
@@ -105,6 +116,8 @@ class Library:
 
     def classify(self, request: ClassifyRequest, home: "Library | None" = None) -> ClassifyAnswer:
         picture, model = self._picture(request, home), self._index.model
+        if not model.spec.answers_text:
+            raise UserError(f"The model of {self.name} compares pictures only; classify with one that reads text.")
         source = (home or self).sample(picture.id) if isinstance(picture, Hit) else picture
         vector = request.vector if source is None else self.encode(source)
         if vector is None:

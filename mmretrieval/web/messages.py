@@ -142,6 +142,7 @@ class Health(BaseModel):
     count: int
     model: Legible
     dimension: int
+    answers_text: bool = Field(description="False for a model that was tuned to compare pictures only.")
     indexing: Indexing | None = Field(description="How far `demo` is, until it has finished.")
 
 

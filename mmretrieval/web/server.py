@@ -21,7 +21,7 @@ from mmretrieval.web.access import Access
 from mmretrieval.web.api import NO_TELEMETRY, create_api
 from mmretrieval.web.clip_retrieval import clip_retrieval_routes
 from mmretrieval.web.components import ASSETS
-from mmretrieval.web.guard import Guard, refuse_files
+from mmretrieval.web.guard import Guard, nothing_here, refuse_files
 from mmretrieval.web.library import Libraries, Library
 from mmretrieval.web.page import create_page, create_theme
 
@@ -123,5 +123,10 @@ def create_app(libraries: Libraries, access: Access) -> FastAPI:
         ssr_mode=False,
         mcp_server=False,
         show_error=False,
-        app_kwargs={"dependencies": [Depends(refuse_files)], "telemetry": NO_TELEMETRY},
+        app_kwargs={
+            "dependencies": [Depends(refuse_files)],
+            "telemetry": NO_TELEMETRY,
+            # Mounted at the root, Gradio gets whatever the API has no route or no method for.
+            "exception_handlers": {404: nothing_here, 405: nothing_here},
+        },
     )

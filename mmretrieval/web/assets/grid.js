@@ -34,5 +34,6 @@ element.addEventListener("keydown", (event) => {
     event.preventDefault();
     tiles[tiles.indexOf(target) + step]?.focus();
   }
+  if (event.repeat) return; // A held key would mark each picture that moves into this place.
   target.parentElement.querySelector(`.vote[aria-keyshortcuts="${CSS.escape(key.toUpperCase())}"]`)?.click();
 });

@@ -12,6 +12,8 @@ from mmretrieval.web.messages import ClassifyRequest, SearchRequest
 from mmretrieval.web.tabs.picture import Picture
 
 _FIRST_LABELS = "person\nanimal\nvehicle\nbuilding\nlandscape\nmeal\ndocument"
+_SHOW_CHART = "() => document.querySelector('.chart').scrollIntoView({ block: 'nearest' })"
+"""On a phone, the chart is below the screen's edge."""
 
 
 def classify_tab(libraries: Libraries) -> None:
@@ -24,12 +26,15 @@ def classify_tab(libraries: Libraries) -> None:
             )
             button = gr.Button("Classify", variant="primary", elem_id="classify-button")
             notices = markup(elem_id="classify-notices")
-        charts = [
-            gr.Label(label=library.name, show_label=len(libraries) > 1, min_width=280, elem_classes="chart")
-            for library in libraries
-        ]
+        # In a column of their own, two charts stay side by side when the row wraps.
+        with gr.Column(scale=len(libraries), min_width=280 * len(libraries)), gr.Row():
+            charts = [
+                gr.Label(label=library.name, show_label=len(libraries) > 1, min_width=240, elem_classes="chart")
+                for library in libraries
+            ]
     classify = {"fn": partial(_charts, libraries), "inputs": [picture, labels], "outputs": [*charts, notices], **DIRECT}
     gr.on([picture.input, labels.submit, button.click], api_name="classify", **classify)
+    button.click(None, js=_SHOW_CHART)
     tab.select(partial(_or_example, libraries.first), picture, picture, **DIRECT).then(**classify)
 
 

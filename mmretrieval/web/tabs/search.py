@@ -51,6 +51,8 @@ class Side:
     more: bool = False
     notices: list[str] = field(default_factory=list)
     marks: dict[int, bool] = field(default_factory=dict)
+    marked: list[int] = field(default_factory=list)
+    """Each marked picture once, where `marks` has all of its copies."""
     examples: list[str] = field(default_factory=list)
 
 
@@ -88,6 +90,11 @@ def _side(query: Query, library: Library, libraries: Libraries) -> Side:
         side.hits, side.more, side.notices = answer.hits[:count], len(answer.hits) > count, answer.notices
         if alone and query.marked_as is not None:
             side.marks = library.marks(query.marked_as)
+            side.marked = library.without_copies(side.marks)
+        if not query.is_search and not side.health.answers_text:
+            side.notices.append("This model compares pictures only; drop one, or click one and ask for more like it.")
+        elif not query.is_search and request.avoid:
+            side.notices.append("Nothing is avoided yet, because that needs a search; give a text or a picture.")
         if not query.is_search and library is libraries.first:
             side.examples = library.examples()
     return side
