@@ -1,5 +1,6 @@
 import os
 import shutil
+import tarfile
 from pathlib import Path
 
 import numpy as np
@@ -222,6 +223,56 @@ def test_an_unmounted_part_stays_and_a_pruned_source_goes(folder, photos):
     shutil.rmtree(photos)
     assert update_index(photos, folder, prune=True).count == 0
     assert Index.open(folder).search("red") == []
+
+
+def test_most_of_a_small_library_needs_pruning_too(folder, photos):
+    for file in sorted(photos.iterdir())[2:]:
+        file.unlink()
+    assert update_index(photos, folder).count == 12
+    assert "10 of its pictures are missing" in Index.open(folder).info()["skipped"][0]["reason"]
+    report = update_index(photos, folder, prune=True)
+    assert (report.count, Index.open(folder).info()["skipped"]) == (2, [])
+
+
+def test_another_drive_in_the_same_place_drops_nothing(folder, photos):
+    for file in photos.iterdir():
+        file.unlink()
+    for seed in range(100, 125):
+        tiny.picture(seed).save(photos / f"other-{seed}.jpg")
+    assert [update_index(photos, folder).count for _ in range(2)] == [37, 37]
+
+
+def test_an_unplugged_backup_keeps_its_pictures(folder, photos, tmp_path):
+    backup = shutil.copytree(photos, tmp_path / "backup")
+    update_index(backup, folder)
+    shutil.rmtree(backup)
+    (photos / "00.jpg").unlink()
+    assert update_index(photos, folder).count == 23
+
+
+def test_a_source_that_is_back_is_no_longer_skipped(folder, photos, tmp_path):
+    shard = tiny.write_colour_shard(tmp_path / "colours.tar", 2)
+    update_index(shard, folder)
+    away = shard.rename(tmp_path / "away")
+    assert list(update_index([photos, shard], folder).skipped) == [str(shard)]
+    update_index(away.rename(shard), folder)
+    assert Index.open(folder).info()["skipped"] == []
+
+
+def test_a_shards_repeated_member_stays_indexed(photos, model, tmp_path):
+    with tarfile.open(shard := tmp_path / "twice.tar", "w") as tar:
+        for name in ("00.jpg", "01.jpg"):
+            tar.add(photos / name, "same.jpg")
+    assert [update_index(shard, tmp_path / "index", model=model).count for _ in range(2)] == [1, 1]
+
+
+def test_imported_keys_do_not_overwrite_another_folders(model, tmp_path):
+    vectors, folder = clustered(5)[0], tmp_path / "index"
+    update_index(write_vectors(tmp_path / "a", vectors[:2], image_path=["001", "/p/x.jpg"]), folder, model=model)
+    report = update_index(write_vectors(tmp_path / "b", vectors[2:], image_path=["001", "/p/x.jpg", "002"]), folder)
+    assert list(report.skipped) == [f"{tmp_path}/b/001"]
+    best = [Index.open(folder).search(vector=vectors[row], top=1)[0] for row in (0, 3, 4)]
+    assert {hit.path: hit.score for hit in best} == pytest.approx({"001": 1, "/p/x.jpg": 1, "002": 1}, abs=1e-3)
 
 
 def test_a_run_that_indexed_nothing_binds_no_model(photos, model, clip_folder, tmp_path):

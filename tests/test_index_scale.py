@@ -65,12 +65,12 @@ def queries(model):
     return {"text": model.encode_texts(texts), "picture": clustered(50, seed=2)[0]}
 
 
-def recall(reader, queries, allowed=True, top=10, **options):
+def recall(snapshot, queries, allowed=True, top=10, **options):
     shares = []
     for query in queries:
         scores = np.where(allowed, VECTORS.astype(np.float16).astype(np.float32) @ query, -np.inf)
         best = [row for row in np.argsort(-scores)[:top] if scores[row] > -np.inf]
-        matches = reader.snapshot().nearest(query, top, **options)
+        matches = snapshot.nearest(query, top, **options)
         rows = [int(path[len("/pictures/") : -4]) for path in paths(matches)]
         assert len(rows) == len(best)
         np.testing.assert_allclose([score for score, _ in matches], scores[rows], atol=1e-3)
@@ -87,13 +87,13 @@ def recorded(folder):
 @pytest.mark.parametrize("chosen", [None, *SETS])
 def test_recall_meets_the_target(kind, chosen, reader, queries):
     filter = Filter(where={chosen: "true"} if chosen else {})
-    assert recall(reader, queries[kind], SETS.get(chosen, True), filter=filter) >= 0.98
+    assert recall(reader.snapshot(), queries[kind], SETS.get(chosen, True), filter=filter) >= 0.98
     assert reader.snapshot().describe()["kind"] == "IVF218,PQ16x4fsr"
 
 
 @pytest.mark.parametrize("top", [1, 30, 5_000])
 def test_any_number_of_results(top, reader, queries):
-    assert recall(reader, queries["text"][: 3 if top > 100 else None], top=top) >= 0.98
+    assert recall(reader.snapshot(), queries["text"][: 3 if top > 100 else None], top=top) >= 0.98
 
 
 def test_the_recorded_recall_is_measured_and_a_narrower_search_misses_it(built, folder, queries):
@@ -102,9 +102,9 @@ def test_the_recorded_recall_is_measured_and_a_narrower_search_misses_it(built, 
     assert tuned.probes < 218
     with closing(Store(folder)) as store:
         replace(tuned, probes=1).save(store)
-        assert recall(Reader(folder), queries["text"]) < 0.9
+        assert recall(Reader(folder).snapshot(), queries["text"]) < 0.9
         replace(tuned, probes=1, text_recall=0.5).save(store)  # A structure known to miss the target is not used.
-        assert recall(Reader(folder), queries["text"]) >= 0.995
+        assert recall(Reader(folder).snapshot(), queries["text"]) >= 0.995
 
 
 def test_growth_is_searched_at_once_and_rebuilds_rarely(folder, tmp_path):
@@ -132,7 +132,7 @@ def test_deleted_pictures_leave_and_then_their_vectors_do(built, folder, queries
     reader, kept = Reader(folder), CLUMPS >= 6
     with closing(Store(folder)) as store:
         store.catalogue.remove(f"/pictures/{row}.jpg" for row in np.flatnonzero(~kept))
-    assert recall(reader, VECTORS[~kept][:20], kept) >= 0.98
+    assert recall(reader.snapshot(), VECTORS[~kept][:20], kept) >= 0.98
     assert reader.snapshot().describe()["unused_vectors"] == (~kept).sum()
 
     kept = CLUMPS >= 15
@@ -142,7 +142,7 @@ def test_deleted_pictures_leave_and_then_their_vectors_do(built, folder, queries
     update_index(write_vectors(folder.with_name("one"), VECTORS[[last]], first=last), folder)
     assert (reader.snapshot().describe()["unused_vectors"], len(reader.store.vectors())) == (0, kept.sum())
     assert recorded(folder).rows == kept.sum()
-    assert min(recall(reader, queries["text"], kept), recall(old, queries["text"][:5], kept)) >= 0.98
+    assert min(recall(reader.snapshot(), queries["text"], kept), recall(old, queries["text"][:5], kept)) >= 0.98
 
 
 @pytest.mark.parametrize("damage", ["missing", "short", "garbled"])
@@ -152,7 +152,7 @@ def test_the_faiss_file_is_only_derived(damage, built, folder, queries, caplog):
     file.unlink()
     if damage != "missing":
         file.write_bytes(b"x" * (size if damage == "garbled" else 10))
-    assert recall(Reader(folder), queries["text"][:10]) >= 0.99
+    assert recall(Reader(folder).snapshot(), queries["text"][:10]) >= 0.99
     assert ("delete it and run index again" in caplog.text) == (damage == "garbled")
     if damage == "short":
         update_index(built.with_name("out"), folder)

@@ -11,6 +11,7 @@ from PIL import Image
 from mmretrieval import Index, Model, UserError, load_model, update_index
 from mmretrieval.data.examples import example_pictures
 from mmretrieval.encode.subjects import SUBJECTS, Subjects, load_subjects
+from mmretrieval.models.additions import Additions
 from mmretrieval.search import matching
 
 
@@ -130,6 +131,15 @@ def test_the_command_line_mixes_and_filters(run, index, folder, photos, tmp_path
     assert "label=cat" in run("search", "red", "--where", "cat", "--index", folder).err
 
 
+def test_a_picture_may_be_indexed_in_the_middle_of_its_search(index, folder, photos):
+    def terms():
+        tiny.picture(60).save(photos / "late.jpg")
+        update_index(photos, folder)
+        yield photos / "late.jpg"
+
+    assert len(index.search(like=terms(), top=99)) == 12
+
+
 def test_a_picture_finds_captions(run, model, folder, photos, tmp_path, monkeypatch):
     flags = ("search", "--captions", "--image", photos / "00.jpg", "--index", folder, "--top", 99, "--json")
     assert "has a caption" in run(*flags).err
@@ -178,12 +188,10 @@ def test_examples_are_the_subjects_that_the_pictures_show():
     assert matching.example_queries(subjects, vectors[:0], 6) == []
 
 
-def test_a_model_that_reads_no_text_still_searches_by_picture(index, photos, tmp_path, monkeypatch):
-    def refuse(*_, **__):
-        raise UserError("No text.")
-
-    monkeypatch.setenv("MMRETRIEVAL_CACHE", str(tmp_path / "cache"))
-    monkeypatch.setattr(Model, "encode_texts", refuse)
+def test_a_model_that_reads_no_text_still_searches_by_picture(clip_folder, photos, tmp_path):
+    Additions(answers_text=False).write(shutil.copytree(clip_folder, tmp_path / "model"))
+    update_index(photos, tmp_path / "index", model=tmp_path / "model", exact=True)
+    index = Index.open(tmp_path / "index", exact=True)
     assert index.example_queries(3) == []
     assert len(index.search(image=photos / "00.jpg", top=99)) == 11
     assert index.duplicates() == []

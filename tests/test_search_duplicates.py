@@ -89,5 +89,6 @@ def test_duplicates_groups_copies_and_deletes_nothing(run, model, photos, tmp_pa
     outcome = run("duplicates", "--index", folder)
     assert "03 copy.jpg" in outcome.out
     assert "could not be read" in outcome.err
+    assert "are missing or have changed" in outcome.err
     with pytest.raises(UserError, match="no cosine"):
         index.duplicates(95)

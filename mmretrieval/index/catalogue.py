@@ -35,6 +35,7 @@ CREATE TABLE skipped (path BLOB PRIMARY KEY, source BLOB NOT NULL, reason TEXT N
 _ENTRY = (
     "SELECT id, row, digest, taken, stamp, path, file, offset, size, details FROM pictures JOIN vectors USING (row)"
 )
+_PLACE = f"SELECT source, path, coalesce(file, path) FROM pictures WHERE stamp != '{READY_MADE}'"
 _IDS_AT_ONCE = 50_000
 _ANY = Condition()
 _as_json = json.JSONEncoder(default=str).encode
@@ -62,6 +63,12 @@ class Addition(NamedTuple):
     taken: str | None
 
 
+class Place(NamedTuple):
+    source: str
+    path: str
+    file: str
+
+
 def details(sample: Sample) -> str:
     if not (sample.captions or sample.label or sample.metadata):
         return "{}"
@@ -81,9 +88,7 @@ class Catalogue(Database):
             db.executescript(_SCHEMA)
             db.executemany("INSERT INTO settings VALUES (?, ?)", {**settings, "revision": 0}.items())
 
-    def picture_count(self, source: str | None = None) -> int:
-        if source:
-            return self.query("SELECT count(*) FROM pictures WHERE source = ?", os.fsencode(source))[0][0]
+    def picture_count(self) -> int:
         return self.query("SELECT count(*) FROM pictures")[0][0]
 
     def vector_count(self) -> int:
@@ -101,6 +106,10 @@ class Catalogue(Database):
 
     def skipped(self) -> dict[str, str]:
         return {os.fsdecode(path): why for path, why in self.query("SELECT path, reason FROM skipped ORDER BY path")}
+
+    def skip_reason(self, path: str) -> str:
+        """Empty if it was not skipped."""
+        return "".join(why for (why,) in self.query("SELECT reason FROM skipped WHERE path = ?", os.fsencode(path)))
 
     def by_id(self, picture_id: int) -> Entry | None:
         return next(iter(self.entries("id = ?", picture_id)), None) if 0 <= picture_id < 1 << 63 else None
@@ -145,16 +154,22 @@ class Catalogue(Database):
         rows = self.query("SELECT path, stamp, details FROM pictures WHERE source = ?", os.fsencode(source))
         return {os.fsdecode(path): (stamp, text) for path, stamp, text in rows}
 
-    def related_to(self, source: str) -> list[Entry]:
-        """Other sources' files that lie below this one, or that are copies of its pictures."""
-        name, inside = os.fsencode(source), below(source)
-        if not self.query("SELECT 1 FROM pictures WHERE source < ?1 OR source > ?1 LIMIT 1", name):
-            return []
-        ids = (
-            f"SELECT id FROM pictures WHERE {inside.sql} "
-            "UNION SELECT id FROM pictures WHERE row IN (SELECT row FROM pictures WHERE source = ?)"
-        )
-        return self.entries(f"source != ? AND stamp != ? AND id IN ({ids})", name, READY_MADE, *inside.values, name)
+    def places_below(self, folder: str) -> Iterator[Place]:
+        """Of the pictures in this folder, at any depth. Imported ones have no place."""
+        inside = below(folder)
+        return map(_place, self.query(f"{_PLACE} AND {inside.sql}", *inside.values))
+
+    def earlier_places(self, sources: Iterable[str]) -> Iterator[Place]:
+        """Where the index had met these sources' pictures before it met them there."""
+        latest = "SELECT row, max(id) AS latest FROM pictures WHERE source IN ({}) GROUP BY row"
+        ids = f"SELECT id FROM ({latest}) CROSS JOIN pictures USING (row) WHERE id < latest"
+        return map(_place, self.query_each(f"{_PLACE} AND id IN ({ids})", map(os.fsencode, sources)))
+
+    def count_vectors_of(self, source: str, rows: int) -> int:
+        """How many of the first `rows` vectors belong to pictures that came from this source, or lie below it."""
+        inside = below(source)
+        statement = f"SELECT count(DISTINCT +row) FROM pictures WHERE +row < ? AND (source = ? OR {inside.sql})"
+        return self.query(statement, rows, os.fsencode(source), *inside.values)[0][0]  # + keeps it off `row`'s index.
 
     def count_lost(self, paths: Iterable[str]) -> int:
         """How many vectors no picture would have any more without these. A file that only moved is not lost."""
@@ -178,9 +193,10 @@ class Catalogue(Database):
                 (_columns(addition, rows[addition.digest]) for addition in additions),
             )
 
-    def remove(self, paths: Iterable[str]) -> None:
+    def remove(self, paths: Iterable[str]) -> int:
         with self.transaction() as db:
-            db.executemany("DELETE FROM pictures WHERE path = ?", ((os.fsencode(path),) for path in paths))
+            values = ((os.fsencode(path),) for path in paths)
+            return db.executemany("DELETE FROM pictures WHERE path = ?", values).rowcount
 
     def set_skipped(self, sources: Iterable[str], skipped: Iterable[tuple[str, str, str]]) -> None:
         """Replaces what these sources had skipped with rows of (path, source, reason)."""
@@ -205,6 +221,10 @@ def _columns(addition: Addition, row: int) -> tuple[object, ...]:
     file, offset, size = sample.location
     other_file = None if file == sample.path else os.fsencode(file)
     return os.fsencode(sample.path), os.fsencode(source), row, stamp, other_file, offset, size, taken, details(sample)
+
+
+def _place(columns: tuple[bytes, ...]) -> Place:
+    return Place(*map(os.fsdecode, columns))
 
 
 def _entry(picture_id: int, row: int, digest: bytes, taken: str | None, stamp: str, *columns: Any) -> Entry:

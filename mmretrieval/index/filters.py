@@ -79,6 +79,12 @@ def below(folder: str) -> Condition:
     return Condition("path >= ? AND path < ?", (prefix, prefix[:-1] + bytes([prefix[-1] + 1])))
 
 
+def folders_above(path: str) -> Iterator[str]:
+    """Nearest first. Unlike pathlib, it keeps an imported URL as it is written."""
+    while path := path.rpartition(os.sep)[0]:
+        yield path
+
+
 def _in_folder(folder: str) -> Condition:
     as_written, as_path = below(folder), below(str(absolute(folder)))  # Imported paths may be relative, or URLs.
     if os.path.isabs(folder) or os.path.exists(absolute(folder)):  # noqa: PTH110, PTH117 - pathlib raises on long names

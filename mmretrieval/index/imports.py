@@ -55,9 +55,13 @@ class Importer:
             elif vector is None:
                 self._skips.add(f"{source}/{sample.path}", "its vector is zero or not a number")
             else:
+                digest, state = digest_of(vector.tobytes()), older.get(sample.path)
+                if state and state[1] != os.fsencode(source) and state[2] != digest and _is_bare(sample.path):
+                    why = f"another vector, from {os.fsdecode(state[1])}, has the same image_path"
+                    self._skips.add(f"{source}/{sample.path}", why)
+                    continue
                 met.add(sample.path)
                 self.count += 1
-                digest, state = digest_of(vector.tobytes()), older.get(sample.path)
                 if state and state[1:] == [os.fsencode(source), digest, details(sample)]:
                     self._met[state[0]] = True
                 else:
@@ -67,6 +71,11 @@ class Importer:
             del vectors[digest]
         self._writer.add(additions, vectors)
         self._writer.commit()
+
+
+def _is_bare(path: str) -> bool:
+    """Whether two folders of vectors may mean different pictures by it, as with the keys of img2dataset's samples."""
+    return not (Path(path).is_absolute() or "://" in path)
 
 
 def _unit_vectors(folder: Path) -> Iterator[tuple[Sample, np.ndarray | None]]:

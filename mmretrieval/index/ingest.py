@@ -26,18 +26,23 @@ def add_pictures(
     model: Model,
     skips: Skips,
     on_progress: Callable[[int, int], None],
-) -> None:
-    """Adds the samples that are new or changed. Content that the index has seen before is not embedded again."""
+) -> set[str]:
+    """Adds the samples that are new or changed, and returns the paths of those that could not be read.
+
+    Content that the index has seen before is not embedded again.
+    """
     changed = _changed(sources, known)
+    left = set(changed)
     on_progress(0, len(changed))
     if not changed:
-        return
+        return left
     bar = progress("Indexing", total=len(changed), unit="pictures")
     digests: dict[str, bytes] = {}
     waiting: dict[bytes, list[Addition]] = {}
 
     def add(additions: list[Addition], vectors: dict[bytes, np.ndarray]) -> None:
         writer.add(additions, vectors)
+        left.difference_update(addition.sample.path for addition in additions)
         bar.update(len(additions))
         on_progress(int(bar.n), len(changed))
 
@@ -56,7 +61,7 @@ def add_pictures(
     with bar:
         pending = unseen()
         if (first := next(pending, None)) is None:
-            return
+            return left
         model.warm_up()
         bar.unpause()  # Loading is no part of the rate.
         for sample, vector in model.stream_samples(chain([first], pending), skips):
@@ -68,6 +73,7 @@ def add_pictures(
     for original, *copies in waiting.values():
         for copy in copies:
             skips.add(copy.sample.path, skips.reasons[original.sample.path])
+    return left
 
 
 def is_intact(entry: Entry) -> bool:

@@ -60,6 +60,9 @@ class Notes:
     def tagged(self, tag: str) -> frozenset[bytes]:
         return frozenset(digest for (digest,) in self._read("SELECT digest FROM tagged WHERE tag = ?", tag))
 
+    def all_tagged(self) -> list[tuple[bytes, str]]:
+        return self._read("SELECT digest, tag FROM tagged")
+
     def tags_of(self, digests: Iterable[bytes]) -> dict[bytes, list[str]]:
         """The tags, in order, of those pictures that have any."""
         found: dict[bytes, list[str]] = {}

@@ -12,7 +12,7 @@ from mmretrieval.errors import UserError
 from mmretrieval.files import size_on_disk
 from mmretrieval.index.catalogue import Entry
 from mmretrieval.index.faiss_process import FaissProcess
-from mmretrieval.index.filters import Filter
+from mmretrieval.index.filters import Filter, folders_above
 from mmretrieval.index.layout import FORMAT_VERSION
 from mmretrieval.index.ranking import Ranker, Selection
 from mmretrieval.index.store import Store
@@ -102,9 +102,7 @@ class Snapshot:
         direct = self.store.catalogue.folder_counts()
         totals: Counter[str] = Counter()
         for folder, count in direct.items():
-            while folder:
-                totals[folder] += count
-                folder = folder.rpartition(os.sep)[0]
+            totals.update(dict.fromkeys(folders_above(folder + os.sep), count))
         everything = direct.total()
         above = set(sorted((folder for folder, count in totals.items() if count == everything), key=len)[:-1])
         return {folder: totals[folder] for folder in sorted(totals) if folder not in above}

@@ -1,6 +1,5 @@
 """Building an index, and bringing it up to date with its sources."""
 
-import os
 from collections.abc import Callable
 from contextlib import closing
 from pathlib import Path
@@ -15,13 +14,14 @@ from mmretrieval.files import StrPath, absolute
 from mmretrieval.index import layout
 from mmretrieval.index.building import refresh
 from mmretrieval.index.catalogue import Catalogue
+from mmretrieval.index.filters import folders_above
 from mmretrieval.index.imports import Importer
 from mmretrieval.index.ingest import add_pictures
 from mmretrieval.index.report import IndexReport
 from mmretrieval.index.rewrite import compact
 from mmretrieval.index.store import Store
 from mmretrieval.index.tuning_texts import text_queries
-from mmretrieval.index.vanished import remove_vanished
+from mmretrieval.index.vanished import Remover
 from mmretrieval.index.writer import locked, store_for, writing
 from mmretrieval.models import DEFAULT_MODEL
 
@@ -67,7 +67,7 @@ def update_index(
 
     layout.claim(folder)
     with locked(folder), closing(store_for(folder, loaded)) as store:
-        report = _update(store, listed, ready_made, loaded, skips, prune, on_progress or (lambda done, total: None))
+        report = _update(store, parts, listed, ready_made, loaded, skips, prune, on_progress or (lambda *_: None))
         if store.catalogue.unused_count() > max(_MAX_UNUSED, _MAX_UNUSED_SHARE * store.catalogue.vector_count()):
             compact(store, loaded)
         else:
@@ -79,6 +79,7 @@ def update_index(
 
 def _update(
     store: Store,
+    parts: list[str],
     listed: dict[str, list[Sample]],
     ready_made: list[str],
     model: Model,
@@ -87,23 +88,23 @@ def _update(
     on_progress: Callable[[int, int], None],
 ) -> IndexReport:
     catalogue = store.catalogue
-    before = {part: catalogue.states(part) for part in listed}
+    before, old_rows = {part: catalogue.states(part) for part in listed}, catalogue.vector_count()
     with writing(store) as writer:
         known = {path: state for states in before.values() for path, state in states.items()}
-        add_pictures(writer, listed, known, model, skips, on_progress)
+        unreadable = add_pictures(writer, listed, known, model, skips, on_progress)
         writer.commit()
         importer = Importer(writer, skips)
         for part in ready_made:
             importer.add(Path(part))
 
-    present = {part: {sample.path for sample in samples} for part, samples in listed.items()}
-    found = set().union(*present.values())
-    missing = {part: paths.keys() - (found - skips.reasons.keys()) for part, paths in before.items()}
-    missing |= {part: set(importer.missing(part)) - found for part in ready_made}
-    removed = sum(remove_vanished(catalogue, part, paths, found, skips, prune=prune) for part, paths in missing.items())
-    _record_skips(catalogue, present | {part: set() for part in ready_made}, skips)
+    found = {sample.path for samples in listed.values() for sample in samples}
+    usable = found - unreadable
+    missing = {part: [path for path in paths if path not in usable] for part, paths in before.items()}
+    missing |= {part: [path for path in importer.missing(part) if path not in found] for part in ready_made}
+    removed = Remover(catalogue, skips, parts, found, old_rows, prune=prune).remove(missing)
+    _record_skips(catalogue, parts, listed, skips)
     if found or ready_made:
-        skips.finish(importer.count + len(found - skips.reasons.keys()))
+        skips.finish(importer.count + len(usable))
     return IndexReport(catalogue.picture_count(), writer.new_vectors, removed, skips.reasons)
 
 
@@ -123,9 +124,12 @@ def _list(parts: list[str], known: set[str], skips: Skips, prune: bool) -> dict[
     return listed
 
 
-def _record_skips(catalogue: Catalogue, present: dict[str, set[str]], skips: Skips) -> None:
-    def source_of(path: str) -> str:
-        owners = (source for source, paths in present.items() if path in paths or path.startswith(source + os.sep))
-        return next(owners, next(iter(present)))
+def _record_skips(catalogue: Catalogue, parts: list[str], listed: dict[str, list[Sample]], skips: Skips) -> None:
+    owners = {part: part for part in parts}
+    if skips.reasons:
+        owners |= {sample.path: part for part, samples in listed.items() for sample in samples}
 
-    catalogue.set_skipped(present, [(path, source_of(path), why) for path, why in skips.reasons.items()])
+    def source_of(path: str) -> str:
+        return next((owners[name] for name in (path, *folders_above(path)) if name in owners), parts[0])
+
+    catalogue.set_skipped(parts, [(path, source_of(path), why) for path, why in skips.reasons.items()])

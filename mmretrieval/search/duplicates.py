@@ -1,7 +1,8 @@
 """Groups of identical and near-identical pictures. Nothing here changes a file."""
 
 import logging
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
+from itertools import chain
 
 import numpy as np
 from scipy.sparse import coo_array
@@ -10,8 +11,9 @@ from scipy.sparse.csgraph import connected_components
 from mmretrieval.data.parallel import batched
 from mmretrieval.data.workers import map_in_workers
 from mmretrieval.errors import UserError
-from mmretrieval.index.catalogue import Entry
+from mmretrieval.index.catalogue import READY_MADE, Entry
 from mmretrieval.index.filters import Filter
+from mmretrieval.index.ingest import is_intact
 from mmretrieval.index.snapshot import Snapshot
 from mmretrieval.progress import progress
 from mmretrieval.search.likeness import likeness, miniature
@@ -35,7 +37,7 @@ Group = list[tuple[float, Entry]]
 
 
 def find_duplicates(snapshot: Snapshot, threshold: float | None, filter: Filter) -> list[Group]:
-    """The largest groups first. With a `threshold`, that cosine alone decides, and no picture is read."""
+    """The largest groups first. With a `threshold`, that cosine alone decides, and no picture is decoded."""
     if threshold is not None and not 0 < threshold <= 1:
         raise UserError(f"The threshold {threshold} is no cosine of similar pictures; give one such as 0.95.")
     rows = snapshot.live_rows(filter)
@@ -50,7 +52,19 @@ def find_duplicates(snapshot: Snapshot, threshold: float | None, filter: Filter)
     groups: dict[int, list[Entry]] = {}
     for entry in snapshot.store.catalogue.by_rows(list(component_of), filter.condition()):
         groups.setdefault(component_of[entry.row], []).append(entry)
-    return [_scored(snapshot, group) for group in sorted(groups.values(), key=len, reverse=True) if len(group) > 1]
+    found = sorted((group for group in groups.values() if len(group) > 1), key=len, reverse=True)
+    _warn_if_stale(chain.from_iterable(found))
+    return [_scored(snapshot, group) for group in found]
+
+
+def _warn_if_stale(entries: Iterable[Entry]) -> None:
+    """Someone who trusts the list could delete a picture's last copy."""
+    if stale := [entry for entry in entries if entry.stamp != READY_MADE and not is_intact(entry)]:
+        log.warning(
+            "%s of these files, such as %s, are missing or have changed; run index before you delete their copies.",
+            f"{len(stale):,}",
+            stale[0].sample.path,
+        )
 
 
 def _confirmed(snapshot: Snapshot, pairs: np.ndarray, cosines: np.ndarray) -> np.ndarray:

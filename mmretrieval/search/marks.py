@@ -48,7 +48,7 @@ def feedback(snapshot: Snapshot, marks: Mapping[bytes, bool]) -> np.ndarray:
     step = np.zeros(snapshot.store.dimension, np.float32)
     for verdict, weight in ((True, _PULL), (False, -_PUSH)):
         if chosen := [row for digest, row in rows.items() if marks[digest] == verdict]:
-            step += weight * snapshot.vectors[chosen].mean(axis=0, dtype=np.float32)
+            step += weight * snapshot.store.vectors()[chosen].mean(axis=0, dtype=np.float32)
     return step
 
 

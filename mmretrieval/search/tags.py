@@ -1,5 +1,6 @@
 """Tags: labels that were saved with an index, to filter by."""
 
+from collections import Counter
 from collections.abc import Iterable, Sequence
 from functools import lru_cache
 
@@ -21,7 +22,7 @@ class Tags:
     def __init__(self, notes: Notes) -> None:
         self._notes = notes
         self._pictures = lru_cache(4)(self._read_pictures)
-        self._counts: tuple[object, dict[str, int]] = (None, {})
+        self._counts: tuple[object, Counter[str]] = (None, Counter())
 
     def pictures(self, tags: Iterable[str]) -> frozenset[bytes] | None:
         """The digests of the pictures that have all these tags, or None if there are no tags to ask for."""
@@ -38,9 +39,9 @@ class Tags:
         revisions = self._notes.tag_revisions()
         version, counts = self._counts
         if revisions and version != (snapshot.version, revisions):
-            live = set(snapshot.live_rows().tolist())
-            rows_of = snapshot.store.catalogue.rows_of
-            counts = {tag: len(live.intersection(rows_of(self._notes.tagged(tag)).values())) for tag in revisions}
+            live, tagged = set(snapshot.live_rows().tolist()), self._notes.all_tagged()
+            rows = snapshot.store.catalogue.rows_of(digest for digest, _ in tagged)
+            counts = Counter(tag for digest, tag in tagged if rows.get(digest) in live)
             self._counts = ((snapshot.version, revisions), counts)
         return {tag: counts[tag] for tag in sorted(revisions) if counts[tag]}
 

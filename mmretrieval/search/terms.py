@@ -89,7 +89,8 @@ class Terms:
         return catalogue.by_path(path) or catalogue.by_path(str(absolute(path)))
 
     def _stored(self, entry: Entry) -> np.ndarray:
-        return unit_vector(self._snapshot.vectors[entry.row], self._snapshot.store.dimension)
+        store = self._snapshot.store  # The catalogue may be ahead of the snapshot's own vectors.
+        return unit_vector(store.vectors()[entry.row], store.dimension)
 
 
 def unit_vector(vector: "ArrayLike", dimension: int) -> np.ndarray:
