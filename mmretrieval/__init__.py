@@ -15,6 +15,7 @@ os.environ.setdefault("GRADIO_ANALYTICS_ENABLED", "False")
 if TYPE_CHECKING:
     from mmretrieval.data.pack import pack as pack
     from mmretrieval.data.sample import Skips as Skips
+    from mmretrieval.encode.cluster import embed_on_ray as embed_on_ray
     from mmretrieval.encode.export import embed as embed
     from mmretrieval.encode.model import Model as Model
     from mmretrieval.encode.model import load_model as load_model
@@ -24,6 +25,9 @@ if TYPE_CHECKING:
     from mmretrieval.evaluate.identity import verify as verify
     from mmretrieval.evaluate.tasks import evaluate_retrieval as evaluate_retrieval
     from mmretrieval.evaluate.tasks import evaluate_zeroshot as evaluate_zeroshot
+    from mmretrieval.index.relocate import relocate_index as relocate_index
+    from mmretrieval.index.rewrite import change_model as change_model
+    from mmretrieval.index.rewrite import compact_index as compact_index
     from mmretrieval.index.update import update_index as update_index
     from mmretrieval.search.classify import Classifier as Classifier
     from mmretrieval.search.classify import classify as classify
@@ -45,9 +49,12 @@ _HOMES = {
     "Skips": "data.sample",
     "UserError": "errors",
     "ZeroShot": "train.validation",
+    "change_model": "index.rewrite",
     "classify": "search.classify",
+    "compact_index": "index.rewrite",
     "demo": "web.demo",
     "embed": "encode.export",
+    "embed_on_ray": "encode.cluster",
     "evaluate_identity": "evaluate.identity",
     "evaluate_retrieval": "evaluate.tasks",
     "evaluate_verification": "evaluate.identity",
@@ -55,12 +62,17 @@ _HOMES = {
     "load_model": "encode.model",
     "load_recipe": "train.recipe",
     "pack": "data.pack",
+    "relocate_index": "index.relocate",
     "serve": "web.server",
     "train_model": "train.run",
     "update_index": "index.update",
     "verify": "evaluate.identity",
 }
 __all__ = list(_HOMES)
+
+
+def __dir__() -> list[str]:
+    return [*globals(), *__all__]
 
 
 def __getattr__(name: str) -> Any:

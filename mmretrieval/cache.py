@@ -36,7 +36,12 @@ def cache_folder() -> Path:
 
 def entry_path(kind: str, key: object) -> Path:
     """Where the entry for `key` lies. The key's `repr` must cover all that the entry depends on."""
-    return cache_folder() / kind / hashlib.sha256(ascii(key).encode()).hexdigest()[:32]
+    return cache_folder() / kind / key_name(key)
+
+
+def key_name(key: object) -> str:
+    """A file name that stands for the key."""
+    return hashlib.sha256(ascii(key).encode()).hexdigest()[:32]
 
 
 def cached(

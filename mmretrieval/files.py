@@ -20,7 +20,7 @@ def absolute(path: StrPath) -> Path:
 def staged(target: Path) -> Iterator[Path]:
     """Yields an unused path to write a file or folder at, and moves that to `target` if the block succeeds.
 
-    A file replaces an older one. A folder replaces only an empty folder.
+    A file replaces an older one. For a folder, there must be nothing at `target`.
     """
     target.parent.mkdir(parents=True, exist_ok=True)
     draft = target.with_name(f".{target.name}.{os.urandom(4).hex()}.partial")

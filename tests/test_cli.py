@@ -1,9 +1,13 @@
 import csv
 import json
+import os
 import re
 import shlex
 import subprocess
 import sys
+import tomllib
+from importlib.metadata import packages_distributions
+from importlib.util import find_spec
 from pathlib import Path
 
 import pytest
@@ -92,6 +96,37 @@ def test_help_imports_nothing_heavy():
 
 def test_every_public_name_exists():
     assert all(callable(getattr(mmretrieval, name)) for name in mmretrieval.__all__)
+    for_type_checkers = re.findall(r" as (\w+)$", Path(mmretrieval.__file__).read_text(), re.MULTILINE)
+    assert set(for_type_checkers) == set(mmretrieval.__all__) < set(dir(mmretrieval))
+    manual = (ROOT / "docs/python.md").read_text(encoding="utf-8")
+    assert [name for name in mmretrieval.__all__ if not re.search(rf"\b{name}\b", manual)] == []
+
+
+def test_every_imported_package_is_a_dependency():
+    def plain(requirement):
+        return re.match(r"[\w-]+", requirement)[0].lower().replace("_", "-")
+
+    project = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]
+    extras = project["optional-dependencies"]
+    declared = set(map(plain, [project["name"], *project["dependencies"], *extras["raw"], *extras["ray"]]))
+    source = "".join(file.read_text(encoding="utf-8") for file in (ROOT / "mmretrieval").rglob("*.py"))
+    imported = set(re.findall(r"^ *(?:from|import) (\w+)[\w.]*(?:$| import | as )", source, re.MULTILINE))
+    providers = packages_distributions()
+    foreign = imported - sys.stdlib_module_names
+    assert {name for name in foreign if declared.isdisjoint(map(plain, providers.get(name, [name])))} == set()
+
+
+def test_output_is_utf8_under_any_code_page(photos):
+    command = [sys.executable, "-m", "mmretrieval", "pack", photos / "00.jpg", "--out", photos / "猫"]
+    done = subprocess.run(command, capture_output=True, env=os.environ | {"PYTHONIOENCODING": "cp1252"})
+    assert "猫" in done.stdout.decode()
+
+
+@pytest.mark.skipif(not find_spec("triton"), reason="only torch's builds for GPUs bring it")
+def test_a_command_that_loaded_triton_ends_quietly():
+    program = "import triton; from mmretrieval.cli.main import main; main()"
+    done = subprocess.run([sys.executable, "-c", program, "--help"], capture_output=True, text=True)
+    assert (done.returncode, done.stderr) == (0, "")
 
 
 @pytest.mark.parametrize("page", ["README.md", "docs/python.md"])

@@ -6,7 +6,16 @@ from hypothesis import given
 from hypothesis import strategies as st
 from open_clip import build_zero_shot_classifier, create_model, get_tokenizer
 
-from mmretrieval import Classifier, UserError, classify, evaluate_retrieval, evaluate_zeroshot, load_model, pack
+from mmretrieval import (
+    Classifier,
+    UserError,
+    classify,
+    evaluate_retrieval,
+    evaluate_verification,
+    evaluate_zeroshot,
+    load_model,
+    pack,
+)
 from mmretrieval.encode.prompts import encode_labels, fill, make_prompts
 from mmretrieval.evaluate import metrics
 
@@ -117,3 +126,13 @@ def test_evaluation_needs_its_fields(model, photos):
         evaluate_retrieval(photos, model=model)
     with pytest.raises(UserError, match="needs labels"):
         evaluate_zeroshot(photos, ["a", "b"], model=model)
+
+
+def test_pairs_take_answers_as_pandas_writes_them_and_name_a_wrong_one(model, photos):
+    table = photos / "pairs.csv"
+    rows = [f"{number:02d},{number + number % 2:02d},{1.0 - number % 2}" for number in range(10)]
+    table.write_text("\n".join(["first,second,same", *rows]))
+    assert evaluate_verification(photos, table, model=model)["auc"] == 1
+    table.write_text("first,second,same\n00,01,maybe")
+    with pytest.raises(UserError, match=r"Row 1 .*'maybe'"):
+        evaluate_verification(photos, table, model=model)

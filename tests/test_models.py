@@ -179,3 +179,14 @@ def test_a_model_that_changes_while_open_is_not_mixed_up(model, open_clip_folder
     tiny.save_open_clip(folder, seed=1)
     with pytest.raises(UserError, match="changed since it was opened"):
         opened.encode_texts(["red"])
+
+
+def test_a_text_towers_architecture_is_looked_up_once(tmp_path):
+    published = tmp_path / "bert"  # It stands for a repository on the hub.
+    sizes = {"hidden_size": 32, "intermediate_size": 32, "num_hidden_layers": 1, "num_attention_heads": 2}
+    transformers.BertModel(transformers.BertConfig(vocab_size=49408, **sizes)).save_pretrained(published)
+    text = {"hf_model_name": str(published), "hf_pooler_type": "mean_pooler"}
+    folder = tiny.save_open_clip(tmp_path / "model", config={**tiny.OPEN_CLIP_CONFIG, "text_cfg": text})
+    first = load_model(folder, exact=True).encode_texts(["red"])
+    shutil.rmtree(published)
+    assert np.array_equal(load_model(folder, exact=True).encode_texts(["red"]), first)

@@ -11,7 +11,7 @@ from hypothesis import example, given
 from hypothesis import strategies as st
 
 from mmretrieval import Skips, UserError, pack
-from mmretrieval.data.sources import read_samples
+from mmretrieval.data.sources import EmptySourceError, read_samples
 from mmretrieval.data.tables import read_rows
 from mmretrieval.data.text import decode, read_lines
 
@@ -276,3 +276,19 @@ def test_a_link_does_not_rename_a_class(photos):
     (photos / "00.jpg").rename(photos / "dog/00.jpg")
     (photos / "best/dogs").symlink_to(photos / "dog")
     assert described(photos)[-1] == ("00.jpg", (), "dog")
+
+
+def test_a_table_pasted_with_its_markdown_fence(photos):
+    (photos / "list.csv").write_text("```csv\nimage,caption\n00.jpg,a cat\n```\n")
+    assert described(photos / "list.csv") == [("00.jpg", ("a cat",), None)]
+
+
+def test_coco_without_captions_names_the_missing_key(tmp_path):
+    (tmp_path / "instances.json").write_text(json.dumps({"images": [], "annotations": [{"image_id": 1}]}))
+    with pytest.raises(UserError, match="the key 'caption'"):
+        described(tmp_path / "instances.json")
+
+
+def test_an_unplugged_windows_drive_is_an_empty_source():
+    with mock.patch("os.path.lexists", return_value=False), pytest.raises(EmptySourceError, match="drive"):
+        described("photos")

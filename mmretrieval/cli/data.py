@@ -43,9 +43,7 @@ def embed(out: Path, ray: str | None, workers: int | None, as_json: bool, **sett
     With --ray, the same command again resumes.
     """
     if ray:
-        from mmretrieval.encode.cluster import embed_on_ray
-
-        report = embed_on_ray(out=out, address=ray, workers=workers, **settings)
+        report = mmretrieval.embed_on_ray(out=out, address=ray, workers=workers, **settings)
     elif workers:
         raise UserError("--workers counts Ray workers; add --ray local, or leave it out to use all cores.")
     else:

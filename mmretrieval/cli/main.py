@@ -33,10 +33,17 @@ class _Notices(logging.Handler):
         print(erase_bar + printable(record.getMessage()), file=sys.stderr)
 
 
+def _skip_last_collection() -> None:
+    """Collecting garbage on the way out would add a tenth to a search's time."""
+    if "triton" not in sys.modules:  # torch may import it, and it prints a list of all that was not collected.
+        gc.freeze()
+
+
 def main() -> None:
-    atexit.register(gc.freeze)  # Collecting garbage on the way out would add a tenth to a search's time.
+    atexit.register(_skip_last_collection)
     if isinstance(sys.stdout, io.TextIOWrapper):
-        sys.stdout.reconfigure(errors="backslashreplace")
+        # Windows would write a redirected table in its local code page, which lacks most scripts.
+        sys.stdout.reconfigure(encoding="utf-8", errors="backslashreplace")
     log = logging.getLogger("mmretrieval")
     log.handlers, log.propagate = [_Notices()], False
     log.setLevel(logging.INFO)

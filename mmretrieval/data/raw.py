@@ -34,7 +34,7 @@ def open_raw(data: bytes, check_size: Callable[[tuple[int, int]], None]) -> Imag
     try:
         import rawpy
     except ImportError as error:
-        raise ValueError("camera RAW needs the extra `raw`; run pip install 'mmretrieval[raw]'") from error
+        raise ValueError('camera RAW needs the extra `raw`; run pip install "mmretrieval[raw]"') from error
     try:
         with rawpy.imread(io.BytesIO(data)) as raw:
             sensor, preview = (raw.sizes.width, raw.sizes.height), _preview(raw)

@@ -78,7 +78,9 @@ def expand(part: str) -> list[Path]:
     if os.path.lexists(part):
         return [Path(part)]
     # Only the rest is a pattern: the folders that lead to it may have brackets or braces in their names.
-    base = next(parent for parent in Path(part).parents if os.path.lexists(parent))
+    base = next((parent for parent in Path(part).parents if os.path.lexists(parent)), None)
+    if base is None:  # On Windows, even the root goes with an unplugged drive.
+        raise EmptySourceError(f"{part} does not exist; check that its drive is connected.")
     paths = []
     for pattern in _expand_braces(os.path.relpath(part, base)):
         matches = _glob(base, pattern)

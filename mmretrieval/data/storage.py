@@ -5,6 +5,7 @@ import hashlib
 import shutil
 import zlib
 from collections.abc import Callable
+from functools import partial
 from io import BufferedReader
 from pathlib import Path
 from typing import BinaryIO
@@ -30,13 +31,15 @@ class DamagedShardError(UserError):
         return "The shard {} is cut off or damaged ({}); copy it again, or leave it out.".format(*self.args)
 
 
+def shard_state(shard: str) -> tuple[str, str]:
+    """A key that changes when the shard does."""
+    return shard, remote_stamp(shard) if is_remote(shard) else stamp(shard)
+
+
 def open_shard(shard: str) -> BinaryIO:
     """The shard as a seekable tar. A remote one is fetched into the cache first, and a gzipped one unpacked there."""
-    if is_remote(shard):
-        key: object = (shard, remote_stamp(shard))
-        file = _spooled(key, lambda spool: download(shard, spool))
-    else:
-        key, file = (shard, stamp(shard)), Path(shard).open("rb")  # noqa: SIM115 - the caller closes it
+    key = shard_state(shard)
+    file = _spooled(key, partial(download, shard)) if is_remote(shard) else Path(shard).open("rb")  # noqa: SIM115
     if file.peek(2)[:2] != _GZIP_MAGIC:
         return file
 

@@ -81,12 +81,13 @@ def _find_header(text: str, columns: Sequence[str]) -> tuple[int, list[str], str
 def _rows_below(text: str, skip: int, header: list[str], separator: str) -> list[Row]:
     while not header[-1].strip():
         header = header[:-1]
+    no_rows = (header, ["```"])  # Joined files repeat their header, and a table pasted from Markdown ends in a fence.
 
     def parse(quoting: Any) -> dict[int, list[str]]:
         body = islice(io.StringIO(text, newline=""), skip, None)
         reader = csv.reader(body, delimiter=separator, quoting=quoting, skipinitialspace=True, strict=True)
         numbered = ((skip + reader.line_num, cells) for cells in reader)
-        return {number: cells for number, cells in numbered if any(map(str.strip, cells)) and cells != header}
+        return {number: cells for number, cells in numbered if any(map(str.strip, cells)) and cells not in no_rows}
 
     # Many who write tabs or bars never quote, so a quote there may be just a character. Then each line is a whole row.
     plain = parse(csv.QUOTE_NONE) if separator in "\t|" else {}
@@ -125,4 +126,5 @@ def _json_rows(document: Any) -> list[Row]:
             captions[as_text(annotation["image_id"])].append(annotation["caption"])
         return [{**image, "caption": captions[as_text(image["id"])]} for image in document["images"]]
     except (KeyError, TypeError) as error:
-        raise ValueError("it is neither a list of rows nor COCO captions (images, and annotations)") from error
+        gap = f", for want of the key {error}" if isinstance(error, KeyError) else ""
+        raise ValueError(f"it is neither a list of rows nor COCO captions{gap}") from error

@@ -57,7 +57,9 @@ class Worker:
             stdout=self._tray,
             stderr=subprocess.PIPE,
             env=os.environ | {"OPENBLAS_NUM_THREADS": "1", "OMP_NUM_THREADS": "1"},
-            process_group=0,  # Or a Ctrl-C could reach it before it has begun to ignore them.
+            # In a group of its own, or a Ctrl-C could reach it before it has begun to ignore them.
+            process_group=0,
+            creationflags=getattr(subprocess, "CREATE_NEW_PROCESS_GROUP", 0),  # The same on Windows.
         )
         self._requests, self._lines = cast(IO[bytes], self._process.stdin), cast(IO[bytes], self._process.stderr)
         try:

@@ -1,6 +1,5 @@
 """The unfinished work of an `embed` that goes shard by shard, kept in a hidden folder inside its output folder."""
 
-import hashlib
 import json
 from dataclasses import asdict, dataclass
 from pathlib import Path
@@ -8,14 +7,14 @@ from typing import Self
 
 import numpy as np
 
-from mmretrieval.cache import read_json
+from mmretrieval.cache import key_name, read_json
 from mmretrieval.data import embeddings
-from mmretrieval.data.remote import is_remote, remote_stamp
 from mmretrieval.data.shard_lists import QuietSkips, read_shards
+from mmretrieval.data.storage import shard_state
 from mmretrieval.encode.export import caption_vectors
 from mmretrieval.encode.model import Model
 from mmretrieval.errors import UserError
-from mmretrieval.files import remove, staged, stamp
+from mmretrieval.files import remove, staged
 
 FORMAT_VERSION = 1
 MAX_TRIES = 10
@@ -41,8 +40,7 @@ class Part:
 
 def part_key(shard: str) -> str:
     """Parts get their numbers only at the end, so shards can be added, replaced or left out between runs."""
-    state = shard, remote_stamp(shard) if is_remote(shard) else stamp(shard)
-    return hashlib.sha256(ascii(state).encode()).hexdigest()[:32]
+    return key_name(shard_state(shard))
 
 
 @dataclass(frozen=True)

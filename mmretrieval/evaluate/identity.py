@@ -17,7 +17,8 @@ from mmretrieval.files import StrPath
 from mmretrieval.models import DEFAULT_MODEL
 
 _PAIR_COLUMNS = ("first", "second", "same")
-_ANSWERS = dict.fromkeys(("1", "true", "yes", "same"), True) | dict.fromkeys(("0", "false", "no", "different"), False)
+_ANSWERS = dict.fromkeys(("1", "1.0", "true", "yes", "same"), True)
+_ANSWERS |= dict.fromkeys(("0", "0.0", "false", "no", "different"), False)
 
 
 @dataclass(frozen=True)
@@ -118,6 +119,9 @@ def _read_pairs(table: StrPath, samples: Sequence[Sample]) -> list[tuple[Sample,
     for number, row in enumerate(read_rows(table, _PAIR_COLUMNS), 1):
         first, second, same = (as_text(row.get(column)) for column in _PAIR_COLUMNS)
         if not (first and second and same.lower() in _ANSWERS):
-            raise UserError(f"Row {number} of {table} is no pair; fill in first, second, and same with 1 or 0.")
+            raise UserError(
+                f"Row {number} of {table} is no pair: {first!r}, {second!r}, {same!r}; "
+                "fill in first, second, and same with 1 or 0."
+            )
         pairs.append((find(first), find(second), _ANSWERS[same.lower()]))
     return pairs

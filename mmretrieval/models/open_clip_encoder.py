@@ -12,6 +12,7 @@ from open_clip.transformer import text_global_pool
 from PIL import Image
 from torch import Tensor, nn
 
+from mmretrieval.cache import cached, read_json
 from mmretrieval.errors import UserError, reason
 from mmretrieval.models.checkpoint import OPEN_CLIP_CONFIG
 from mmretrieval.models.dual_encoder import DualEncoder
@@ -38,9 +39,9 @@ class OpenClipEncoder(DualEncoder):
         config = json.loads((folder / OPEN_CLIP_CONFIG).read_bytes())["model_cfg"]
         text_config = config.get("text_cfg", {})
         overrides = {}
-        if "hf_model_name" in text_config and (folder / "config.json").exists():
-            # open_clip would ask the hub for the text tower's architecture, which `save` has put here.
-            overrides["text_cfg"] = {**text_config, "hf_model_name": str(folder), "hf_model_pretrained": False}
+        if tower := text_config.get("hf_model_name"):
+            architecture = str(_text_architecture(tower, folder))
+            overrides["text_cfg"] = {**text_config, "hf_model_name": architecture, "hf_model_pretrained": False}
         network = open_clip.create_model(name, require_pretrained=True, **overrides)
         return cls(network, open_clip.get_tokenizer(name), config)
 
@@ -100,6 +101,22 @@ class OpenClipEncoder(DualEncoder):
             self.tokenizer.save_pretrained(folder)
         if "hf_model_name" in self.config.get("text_cfg", {}):
             self.network.text.config.save_pretrained(folder)
+
+
+def _text_architecture(tower: str, model: Path) -> Path:
+    """A folder with the `config.json` of a transformers text tower, for which open_clip would ask the hub each time."""
+    if (model / "config.json").exists():  # `save` puts it there, but published models lack it.
+        return model
+    from transformers import AutoConfig
+
+    def write(entry: Path) -> None:
+        AutoConfig.from_pretrained(tower, trust_remote_code=False).save_pretrained(entry)
+
+    def read(entry: Path) -> Path:
+        read_json(entry / "config.json")
+        return entry
+
+    return cached("architectures", tower, write, read)
 
 
 def _preprocess(config: dict[str, Any]) -> Preprocess:
