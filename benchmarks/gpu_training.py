@@ -19,6 +19,7 @@ from training import Benchmark, parser
 
 from mmretrieval import pack, train_model
 from mmretrieval.data.examples import example_pictures
+from mmretrieval.data.parallel import core_count
 from mmretrieval.encode.cpu.calibration import CALIBRATION_TEXTS
 from mmretrieval.train.folder import RunFolder
 
@@ -81,6 +82,8 @@ def main() -> None:
     own.add_argument("--peer-python", help="the Python of an environment with open_clip's trainer")
     own.add_argument("--only", nargs="+", choices=("checks", "eager", "compiled"), default=("checks", "compiled"))
     arguments = own.parse_args()
+    if not arguments.peer_python and list(arguments.only) != ["checks"]:
+        own.error("timing needs --peer-python")
     with TemporaryDirectory() as name:
         work = Path(name)
         os.environ["MMRETRIEVAL_CACHE"] = str(work / "cache")
@@ -90,7 +93,14 @@ def main() -> None:
             checks.run(model, save_random_siglip(work / "siglip"))
             torch.cuda.empty_cache()
         if speeds := [mode for mode in arguments.only if mode != "checks"]:
-            flags = ["--train-data", make_shards(work, "many", 16_384), "--val-data", few, "--work", work / "speed"]
+            flags = [
+                "--train-data",
+                make_shards(work, "many", 1024 * core_count()),
+                "--val-data",
+                few,
+                "--work",
+                work / "speed",
+            ]
             flags += ["--model", model, "--peer-python", arguments.peer_python, "--steps", 100]
             for mode in speeds:
                 compiled = ["--compile"] if mode == "compiled" else []

@@ -2,10 +2,12 @@
 
 import argparse
 import re
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
+from itertools import chain
 from pathlib import Path
 
 import numpy as np
+from index_data import draw
 
 from mmretrieval import Skips, load_model
 from mmretrieval.data.sources import read_samples
@@ -95,7 +97,7 @@ class Calibration:
 
     def _best_of_drawn(self, texts: np.ndarray, real: np.ndarray) -> np.ndarray:
         """[texts, n, dimension]: each text's best vectors of every block."""
-        blocks = _drawn_around(real, self._random)
+        blocks = chain([real], (draw(real, _BLOCK, seed) for seed in range(DRAWN // _BLOCK)))
         return np.hstack([block[np.argpartition(texts @ block.T, -JUDGED)[:, -JUDGED:]] for block in blocks])
 
     def _kept(self, name: str, encode: Callable[[Sequence], np.ndarray], inputs: Sequence) -> np.ndarray:
@@ -104,18 +106,6 @@ class Calibration:
             self._work.mkdir(parents=True, exist_ok=True)
             np.save(file, encode(inputs))
         return np.load(file)
-
-
-def _drawn_around(real: np.ndarray, random: np.random.Generator) -> Iterator[np.ndarray]:
-    """The real vectors, and then their mean plus 0.8 of one's offset and 0.6 of noise with their covariance."""
-    yield real
-    mean = real.mean(axis=0)
-    _, spread, axes = np.linalg.svd(real - mean, full_matrices=False)
-    shape = (0.6 / len(real) ** 0.5) * spread[:, None] * axes
-    for _ in range(DRAWN // _BLOCK):
-        noise = random.standard_normal((_BLOCK, len(shape)), np.float32) @ shape
-        block = 0.2 * mean + 0.8 * real[random.integers(len(real), size=_BLOCK)] + noise
-        yield block / np.linalg.norm(block, axis=1, keepdims=True)
 
 
 def main() -> None:

@@ -20,6 +20,7 @@ from pathlib import Path
 
 import numpy as np
 import psutil
+from index_data import draw, real_vectors
 from photos import EIGHT_MEGAPIXELS, WEB_SIZE, make_photos
 from playwright.sync_api import Browser, sync_playwright
 from timing import medians, report, run_parts, seconds
@@ -76,13 +77,7 @@ class Benchmark:
 
     @cached_property
     def vectors(self) -> np.ndarray:
-        """[VECTORS, 512], drawn around real ones, with noise of their covariance."""
-        real, random = np.load(self.arguments.vectors).astype(np.float32), np.random.default_rng(0)
-        offsets = real - real.mean(axis=0)
-        root = np.linalg.qr(offsets / np.sqrt(np.float32(len(real))), mode="r")
-        noise = random.standard_normal((VECTORS, len(root)), np.float32) @ root
-        drawn = real.mean(axis=0) + 0.8 * random.choice(offsets, VECTORS) + 0.6 * noise
-        return drawn / np.linalg.norm(drawn, axis=1, keepdims=True)
+        return draw(real_vectors(self.arguments.captioned, self.work / "captioned.npz")[0], VECTORS, seed=0)
 
     @cached_property
     def peer(self) -> Callable[[str], object]:
@@ -265,7 +260,7 @@ def _time_to_grid(browser: Browser, port: int, images: str, folder: Path | None 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--work", type=Path, required=True, help="a folder for generated photos and indexes")
-    parser.add_argument("--vectors", type=Path, required=True, help="an .npy file of picture vectors from `fast`")
+    parser.add_argument("--captioned", nargs="+", required=True, help="pictures to draw the vectors around")
     parser.add_argument("--captions", nargs="+", required=True, help="a source with 13,000 different captions")
     parser.add_argument("--photos", nargs="+", default=example_pictures(), help="what the photos are cropped from")
     parser.add_argument("--only", nargs="+", choices=PARTS, default=PARTS)

@@ -2,8 +2,9 @@
 
 import os
 import shutil
+import sys
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 
 from mmretrieval.errors import UserError
@@ -59,7 +60,22 @@ def remove(path: Path) -> None:
 
 def size_on_disk(path: Path) -> int:
     """Bytes in a file, or in all the files below a folder."""
-    return sum(file.stat().st_size for file in (path, *path.rglob("*")) if file.is_file())
+    size = 0
+    for file in filter(Path.is_file, (path, *path.rglob("*"))):
+        with suppress(FileNotFoundError):  # A writer's journal comes and goes.
+            size += file.stat().st_size
+    return size
+
+
+def sqlite_uri(file: Path, query: str) -> str:
+    """SQLite takes no host in a URI, so the name of a Windows share goes into the path."""
+    uri = file.as_uri()
+    return f"{uri if uri.startswith('file:///') else uri.replace('//', '////', 1)}?{query}"
+
+
+def module_path() -> list[str]:
+    """For a child process: this one's, and this package's place in case the working folder has changed."""
+    return [*map(os.path.abspath, sys.path), str(Path(__file__).parents[1])]
 
 
 def stamp(path: StrPath) -> str:

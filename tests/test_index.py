@@ -180,6 +180,15 @@ def test_damage_is_named_and_nothing_more_is_deleted(file, content, message, fol
     assert set(folder.glob("*/*")) == before
 
 
+def test_labels_and_fields_pass_through_embed(photos, model, tmp_path):
+    rows = [f"{file},kind {number % 2},{2000 + number}-01-01" for number, file in enumerate(sorted(photos.iterdir()))]
+    (tmp_path / "table.csv").write_text("\n".join(["image,label,taken", *rows]))
+    embed(tmp_path / "table.csv", tmp_path / "vectors", model=model)
+    update_index(tmp_path / "vectors", tmp_path / "imported")
+    hits = Index.open(tmp_path / "imported").browse(10, where={"label": "kind 1"}, until="2003")
+    assert [(hit.label, hit.taken[:4]) for hit in hits] == [("kind 1", "2001"), ("kind 1", "2003")]
+
+
 def test_embedded_vectors_index_without_their_pictures(model, clip_folder, tmp_path):
     shard, out = tiny.write_colour_shard(tmp_path / "colours.tar", 8), tmp_path / "vectors"
     update_index(shard, tmp_path / "direct", model=model)

@@ -81,7 +81,7 @@ def main(folder, open_clip_model, siglip_model):
             check_gradients(team, folder / "one.tar", siglip_model, fsdp=fsdp, micro_batch=2, top_blocks=1)
             identities = {"fsdp": fsdp, "pairs": "labels", "miner": "all", "class_weight": 0.5}
             check_gradients(team, folder / "one.tar", open_clip_model, micro_batch=2, **identities)
-            identities |= {"mine_every": 2, "queue_size": 12, "top_blocks": 1, "keep_text": False}
+            identities |= {"mine_epochs": 0.5, "queue_size": 12, "top_blocks": 1, "keep_text": False}
             check_resuming(team, folder, open_clip_model, f"labels-{fsdp}", **identities)
         check_resuming(team, folder, open_clip_model, "captions", patch_dropout=0.25)
     print("every check passed")

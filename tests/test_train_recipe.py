@@ -36,7 +36,9 @@ def test_overrides_beat_the_file_which_beats_the_defaults(tmp_path):
         ("lr = nan", "lr cannot be nan"),
         ("loss = 'hinge'", "'sigmoid' or 'triplet'"),
         ("top_blocks = 'ALL'", "or it should be 'all'"),
-        ("pairs = 'views'\nmine_every = 5", "Pairs of views cannot have mine_every"),
+        ("pairs = 'views'\nmine_epochs = 5", "Pairs of views cannot have mine_epochs"),
+        ("pairs = 'captions'\nkeep_text = false", "cannot have keep_text"),
+        ("top_blocks = 0\nlora_rank = 4", "top_blocks is 0"),
         ("lr: 1e-5", "is not TOML"),
         ("lock_image = true\nlock_text = true", "nothing to train"),
         ("[architecture]\nembed_dim = 8", "add --from-scratch"),
@@ -47,6 +49,16 @@ def test_a_mistake_gets_one_sentence(tmp_path, text, message):
     with pytest.raises(UserError, match=message) as caught:
         load_recipe(tmp_path / "bad.toml")
     assert "\n" not in str(caught.value)
+
+
+@pytest.mark.parametrize("name", ["finetune", "lora", "simclr", "triplet-products"])
+def test_from_scratch_leaves_no_random_weight_frozen(name):
+    recipe = load_recipe(name, from_scratch=True)
+    assert (recipe.top_blocks, recipe.lora_rank, recipe.blend, recipe.lr) == ("all", 0, 1, load_recipe("scratch").lr)
+
+
+def test_the_margin_defaults_to_a_fifth():
+    assert load_recipe(loss="triplet", pairs="labels").margin == 0.2
 
 
 def test_an_unknown_name_lists_the_recipes():

@@ -22,6 +22,7 @@ import mmretrieval
 from mmretrieval import UserError, train_model
 from mmretrieval.cli.main import app
 from mmretrieval.train.folder import RunFolder
+from mmretrieval.train.interrupts import deferred_signals
 from mmretrieval.train.step import Learner
 from mmretrieval.train.validation import Validation
 
@@ -62,6 +63,29 @@ def losses_of(run):
 
 def contents(folder):
     return {file: file.read_bytes() for file in folder.rglob("[!.]*") if file.is_file()}
+
+
+@pytest.mark.parametrize(
+    ("settings", "message"), [({"batch_size": 1}, "nothing to contrast"), ({"margin": 0.5}, "add --loss triplet")]
+)
+def test_settings_that_would_do_nothing_are_refused(train, settings, message, tmp_path):
+    with pytest.raises(UserError, match=message):
+        train(**settings)
+    assert not (tmp_path / "run").exists()
+
+
+def test_one_validation_picture_is_refused(train, tmp_path):
+    with pytest.raises(UserError, match="none can be judged"):
+        train(val_data=tiny.write_colour_shard(tmp_path / "one.tar", 1, first_seed=900))
+
+
+def test_a_further_ctrl_c_does_not_wait_for_the_save():
+    heard = []
+    with mock.patch("time.monotonic", side_effect=[0, 0.1, 5]), pytest.raises(KeyboardInterrupt), deferred_signals():
+        for press in range(4):
+            signal.raise_signal(signal.SIGINT)
+            heard.append(press)
+    assert heard == [0, 1]
 
 
 def test_a_run_learns_and_saves_a_model_that_its_own_library_loads(train, model_folder, val, tmp_path):

@@ -1,6 +1,5 @@
 """`index`, `info`, and the commands that look after an index."""
 
-from contextlib import closing
 from typing import TYPE_CHECKING, Any
 
 import click
@@ -40,9 +39,7 @@ def change_model(index: str, as_json: bool, **settings: Any) -> None:
 
     Searches use the old model until all are done. If it is interrupted, the same command carries on.
     """
-    from mmretrieval.index import rewrite
-
-    _print_report(index, rewrite.change_model(index, **settings), as_json)
+    _print_report(index, mmretrieval.change_model(index, **settings), as_json)
 
 
 @click.command()
@@ -51,18 +48,15 @@ def change_model(index: str, as_json: bool, **settings: Any) -> None:
 @options.index
 def relocate(index: str, old: str, new: str) -> None:
     """Tell an index that the folder OLD is now at NEW."""
-    from mmretrieval.index.relocate import relocate_index
-
-    print(f"{index} now finds {counted(relocate_index(index, old, new), 'picture')} in {printable(new)}.")
+    count = mmretrieval.relocate_index(index, old, new)
+    print(f"{index} now finds {counted(count, 'picture')} in {printable(new)}.")
 
 
 @click.command()
 @options.index
 def compact(index: str) -> None:
     """Erase the vectors of pictures that have left an index."""
-    from mmretrieval.index.rewrite import compact_index
-
-    print(f"Erased {counted(compact_index(index), 'unused vector')} from {index}.")
+    print(f"Erased {counted(mmretrieval.compact_index(index), 'unused vector')} from {index}.")
 
 
 @click.command()
@@ -70,10 +64,8 @@ def compact(index: str) -> None:
 @options.as_json
 def info(index: str, as_json: bool) -> None:
     """Describe an index."""
-    from mmretrieval.index.reader import Reader
-
-    with closing(Reader(index)) as reader:
-        facts = reader.snapshot().describe()
+    with mmretrieval.Index.open(index) as opened:
+        facts = opened.info()
     if as_json:
         return print_json(facts)
     skipped, unused = facts["skipped"], facts["unused_vectors"]

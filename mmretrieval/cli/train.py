@@ -36,7 +36,7 @@ def _switch(name: str, help: str) -> Any:
 @click.option("--wd", type=float, help="Weight decay.")
 @click.option("--warmup", type=int, help="Warm-up steps. Default: a tenth of the run.")
 @click.option("--loss", help="infonce, sigmoid or triplet.")
-@click.option("--pairs", help="captions, labels, views, texts or verdicts. Default: what the data has.")
+@click.option("--pairs", help="captions, labels, views, texts or verdicts. Default: by the loss and the data.")
 @options.label_field
 @click.option("--margin", type=float, help="Of the triplet loss. Default: 0.2.")
 @click.option("--distance", help="squared, euclidean or cosine.")
@@ -101,6 +101,8 @@ def _print_report(report: "TrainReport") -> None:
         print(f"Saved the model of step {report.best_step:,} of {report.steps:,} in {report.model}.")
     else:
         print(f"No step beat the starting model, so {report.model} is a copy of it; try another --lr or more data.")
+    if not report.answers_text:
+        print("It compares pictures only, and refuses text.")
     print(f"The report is {report.report}.")
 
 

@@ -8,12 +8,13 @@ from typing import Any
 
 import numpy as np
 
-from mmretrieval.data.sample import Location, Sample, as_captions
+from mmretrieval.data.sample import Location, Sample, as_captions, as_text
 from mmretrieval.errors import UserError, reason
 
 FORMAT_VERSION = 1
 _MODEL_FILE = "mmretrieval.json"
 _ROWS_AT_ONCE = 8192
+_OWN_COLUMNS = ("image_path", "caption", "label")
 
 
 def is_embeddings(folder: Path) -> bool:
@@ -27,9 +28,14 @@ def write_part(folder: Path, number: str, samples: list[Sample], images: np.ndar
         if vectors is not None:
             (folder / kind).mkdir(exist_ok=True)
             np.save(folder / kind / f"{kind}_{number}.npy", vectors.astype(np.float16))
-    columns: dict[str, Any] = {"image_path": [sample.path.encode(errors="replace").decode() for sample in samples]}
+    columns: dict[str, Any] = {"image_path": [_valid(sample.path) for sample in samples]}
     if texts is not None:
         columns["caption"] = [sample.captions[0] if sample.captions else "" for sample in samples]
+    if any(sample.label for sample in samples):
+        columns["label"] = [sample.label and _valid(sample.label) for sample in samples]
+    # As text, because one field may hold a number in one sample and a word in the next.
+    for name in dict.fromkeys(name for sample in samples for name in sample.metadata if name not in _OWN_COLUMNS):
+        columns[name] = [_valid(as_text(sample.metadata.get(name))) or None for sample in samples]
     (folder / "metadata").mkdir(exist_ok=True)
     pyarrow.parquet.write_table(pyarrow.table(columns), folder / "metadata" / f"metadata_{number}.parquet")
 
@@ -124,5 +130,10 @@ def _record(folder: Path) -> dict[str, str]:
 
 
 def _sample(row: dict[str, Any]) -> Sample:
-    path, caption = str(row.pop("image_path")), row.pop("caption", None)
-    return Sample(path, Location(path), as_captions(caption) if caption else (), metadata=row)
+    path, caption, label = str(row.pop("image_path")), row.pop("caption", None), as_text(row.pop("label", None))
+    return Sample(path, Location(path), as_captions(caption) if caption else (), label or None, row)
+
+
+def _valid(text: str) -> str:
+    """Parquet cannot hold the lone surrogates that stand for odd bytes."""
+    return text.encode(errors="replace").decode()

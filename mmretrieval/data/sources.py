@@ -151,8 +151,12 @@ def with_captions(samples: list[Sample], skips: Skips) -> list[Sample]:
     return _having("captions", "caption", hint, samples, skips)
 
 
-def with_labels(samples: list[Sample], skips: Skips) -> list[Sample]:
-    """The samples that have a label. The others are skipped."""
+def with_labels(samples: Sequence[Sample], skips: Skips, field: str | None = None) -> list[Sample]:
+    """The samples that have a label, which is taken from `field` if one is named. The others are skipped."""
+    samples = [sample.labelled_by(field) for sample in samples]
+    if field and not any(sample.label for sample in samples):
+        fields = ", ".join(samples[0].metadata) or "none"
+        raise UserError(f"{samples[0].path} and the rest have no field or column {field!r}; its fields are: {fields}.")
     hint = "use one folder a class, a label column, or the cls field of shards"
     return _having("label", "label", hint, samples, skips)
 

@@ -25,6 +25,7 @@ import numpy as np
 
 from mmretrieval.data.parallel import attempt
 from mmretrieval.errors import UserError, reason
+from mmretrieval.files import module_path
 
 log = logging.getLogger(__name__)
 
@@ -42,7 +43,7 @@ class WorkerDiedError(Exception):
 
 def job_of(function: object) -> bytes:
     """A function with the surroundings that it expects, which may have changed since a worker started."""
-    return pickle.dumps((_module_path(), dict(os.environ), Path.cwd(), pickle.dumps(function)))
+    return pickle.dumps((module_path(), dict(os.environ), Path.cwd(), pickle.dumps(function)))
 
 
 class Worker:
@@ -52,7 +53,7 @@ class Worker:
         self._job: bytes | None = None
         self._tray = _nameless_file()
         self._process = subprocess.Popen(
-            [sys.executable, "-c", _START, *_module_path()],
+            [sys.executable, "-c", _START, *module_path()],
             stdin=subprocess.PIPE,
             stdout=self._tray,
             stderr=subprocess.PIPE,
@@ -189,8 +190,3 @@ def _nameless_file() -> FileIO:
     if sys.platform == "linux":
         return FileIO(os.memfd_create("mmretrieval"), "r+")
     return tempfile.TemporaryFile(buffering=0)
-
-
-def _module_path() -> list[str]:
-    """The parent's, and this package's place in case the parent has changed folder since it was imported."""
-    return [*map(os.path.abspath, sys.path), str(Path(__file__).parents[2])]

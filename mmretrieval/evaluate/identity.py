@@ -40,7 +40,7 @@ def evaluate_identity(
 ) -> dict[str, float]:
     """`precision@1`, `map@r` and `recall@K`, with each labelled picture as a query for all the others."""
     skips = Skips()
-    samples = with_labels([sample.labelled_by(label_field) for sample in read_samples(source, skips)], skips)
+    samples = with_labels(read_samples(source, skips), skips, label_field)
     require_identities(samples, "source")
     kept, vectors = load_model(model, device=device, exact=exact, int8=int8).encode_samples(samples, skips)
     require_identities(kept, "readable part of the source")

@@ -10,6 +10,7 @@ from typing import Any
 
 from mmretrieval.data.parallel import batched
 from mmretrieval.errors import UserError, reason
+from mmretrieval.files import sqlite_uri
 
 _VALUES_AT_ONCE = 10_000
 _PASSING = (sqlite3.SQLITE_BUSY, sqlite3.SQLITE_FULL, sqlite3.SQLITE_IOERR)
@@ -23,7 +24,7 @@ class Database:
         self.file = file
         self._turn = threading.Lock()
         with self._explained():
-            self._db = sqlite3.connect(f"{file.as_uri()}?mode=rw", uri=True, timeout=60, check_same_thread=False)
+            self._db = sqlite3.connect(sqlite_uri(file, "mode=rw"), uri=True, timeout=60, check_same_thread=False)
         self.close = weakref.finalize(self, self._db.close)
         self.query("PRAGMA cache_size = -65536")
         self.query("PRAGMA cache_spill = OFF")  # A spill would lock readers out for the rest of its transaction.

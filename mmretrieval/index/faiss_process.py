@@ -11,10 +11,10 @@ import sys
 import threading
 import weakref
 from contextlib import suppress
-from pathlib import Path
 from typing import Any
 
 from mmretrieval.errors import UserError, reason
+from mmretrieval.files import module_path
 
 
 class FaissError(UserError):
@@ -33,14 +33,13 @@ class FaissProcess:
         """Returns at once, so that FAISS loads while the caller does something else."""
         with self._turn:
             if self._process is None or self._process.poll() is not None:  # A fork sees it as ended, and gets its own.
-                modules = os.pathsep.join([*map(os.path.abspath, sys.path), str(Path(__file__).parents[2])])
                 threads = dict.fromkeys(("OMP_NUM_THREADS", "OPENBLAS_NUM_THREADS"), str(self._threads))
                 self._process = subprocess.Popen(
                     [sys.executable, "-P", "-m", "mmretrieval.index.faiss_worker"],
                     stdin=subprocess.PIPE,
                     stdout=subprocess.PIPE,
                     stderr=subprocess.DEVNULL,
-                    env=os.environ | threads | {"PYTHONPATH": modules},
+                    env=os.environ | threads | {"PYTHONPATH": os.pathsep.join(module_path())},
                 )
                 self._stop = weakref.finalize(self, _stop, self._process)
             return self._process

@@ -14,6 +14,7 @@ from typing import Any
 
 from mmretrieval.data.parallel import batched
 from mmretrieval.errors import UserError, reason
+from mmretrieval.files import sqlite_uri
 
 NOTES_FILE = "notes.sqlite"
 FORMAT_VERSION = 1
@@ -118,7 +119,7 @@ class Notes:
                 yield db
 
     def _connect(self, mode: str) -> sqlite3.Connection:
-        return sqlite3.connect(f"{self._file.as_uri()}?mode={mode}", uri=True, timeout=60, check_same_thread=False)
+        return sqlite3.connect(sqlite_uri(self._file, f"mode={mode}"), uri=True, timeout=60, check_same_thread=False)
 
     @contextmanager
     def _explained(self, verb: str, fix: str) -> Iterator[None]:

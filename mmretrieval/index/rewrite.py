@@ -10,7 +10,7 @@ from mmretrieval.data.parallel import batched
 from mmretrieval.data.sample import Sample, Skips
 from mmretrieval.encode.model import Model, ModelLike, load_model
 from mmretrieval.errors import UserError
-from mmretrieval.files import StrPath, absolute
+from mmretrieval.files import StrPath, absolute, sqlite_uri
 from mmretrieval.index import layout
 from mmretrieval.index.building import refresh
 from mmretrieval.index.catalogue import READY_MADE, Entry
@@ -130,7 +130,7 @@ def _lost(old: Store, new: Store, skips: Skips) -> dict[str, str]:
 def _finish(old: Store, new: Store, model: Model, lost: dict[str, str]) -> None:
     """Copies the pictures whose vectors the new store has, with their ids, and builds its FAISS file."""
     new.catalogue.query("PRAGMA cache_spill = ON")  # Nobody reads it yet, and it may not fit in memory.
-    new.catalogue.query("ATTACH ? AS old", old.catalogue.file.as_uri() + "?mode=ro")
+    new.catalogue.query("ATTACH ? AS old", sqlite_uri(old.catalogue.file, "mode=ro"))
     with new.catalogue.transaction() as db:
         for statement in _COPY:
             db.execute(statement)

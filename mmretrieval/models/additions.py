@@ -15,7 +15,8 @@ from mmretrieval.models.spec import ModelSpec
 FORMAT_VERSION = 1
 SETTINGS_FILE, HEAD_FILE = "mmretrieval.json", "mmretrieval_head.npy"
 
-_HALF = np.float32(math.sqrt(0.5))
+_TOWER_LENGTH, _HEAD_LENGTH = 0.5, math.sqrt(0.75)
+"""Of a vector's two parts. The head has three quarters of the say in how alike two pictures are."""
 
 
 @dataclass(frozen=True, eq=False)
@@ -56,7 +57,7 @@ class Additions:
         if self.head is None:
             return spec
         dimension = len(self.head) + self.answers_text * spec.dimension
-        return replace(spec, dimension=dimension, logit_scale=spec.logit_scale / float(_HALF))
+        return replace(spec, dimension=dimension, logit_scale=spec.logit_scale / _TOWER_LENGTH)
 
     def finish_images(self, vectors: np.ndarray) -> np.ndarray:
         """The picture tower's unit vectors to the model's."""
@@ -65,7 +66,7 @@ class Additions:
         # Not a matrix product, whose threads would fight the engine's and whose rounding depends on the batch.
         projected = np.einsum("nd,wd->nw", vectors, self.head[:, :-1]) + self.head[:, -1]
         projected /= np.linalg.norm(projected, axis=1, keepdims=True).clip(min=1e-12)
-        return _HALF * np.hstack([vectors, projected]) if self.answers_text else projected
+        return np.hstack([_TOWER_LENGTH * vectors, _HEAD_LENGTH * projected]) if self.answers_text else projected
 
     def finish_texts(self, vectors: np.ndarray) -> np.ndarray:
         return vectors if self.head is None else np.pad(vectors, [(0, 0), (0, len(self.head))])

@@ -12,6 +12,7 @@ from mmretrieval.cache import GIB, ReadOnlyCacheError, cached
 from mmretrieval.data.storage import digest_of
 from mmretrieval.encode.model import Model
 from mmretrieval.errors import UserError
+from mmretrieval.files import sqlite_uri
 from mmretrieval.index import exact
 from mmretrieval.index.catalogue import Entry
 from mmretrieval.index.filters import Condition
@@ -85,7 +86,7 @@ def _create(entry: Path) -> None:
 
 def _connect(entry: Path) -> sqlite3.Connection:
     try:
-        db = sqlite3.connect(f"{entry.as_uri()}?mode=rw", uri=True, timeout=60)
+        db = sqlite3.connect(sqlite_uri(entry, "mode=rw"), uri=True, timeout=60)
         db.execute("SELECT 1 FROM texts LIMIT 0")
     except sqlite3.DatabaseError as error:
         raise ValueError("missing or damaged") from error

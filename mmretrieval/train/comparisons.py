@@ -57,6 +57,7 @@ def within_groups(side: Side, groups: Tensor, keys: Tensor, key_groups: Tensor) 
     """Each vector against the others. Those of a group, such as a person or a picture's views, belong together.
 
     `keys` are the vectors again, perhaps from a momentum encoder, and then any earlier ones, which serve as negatives.
+    A copy in the batch is no negative, whatever its group.
     """
     order = groups.argsort(stable=True)
     first, end = (torch.searchsorted(groups[order], groups, right=right) for right in (False, True))
@@ -64,7 +65,12 @@ def within_groups(side: Side, groups: Tensor, keys: Tensor, key_groups: Tensor) 
     steps = torch.arange(len(anchors), device=groups.device) - torch.searchsorted(anchors, anchors)
     items = order[first[anchors] + steps]
     positives = anchors[anchors != items], items[anchors != items]
-    return [Comparison(side.vectors, keys, side.owners, positives, lambda rows: groups[rows, None] != key_groups)]
+    key_ids = torch.cat([side.ids, side.ids.new_full((len(keys) - len(side.ids),), -1)])
+
+    def negatives(rows: slice) -> Tensor:
+        return (groups[rows, None] != key_groups) & (side.ids[rows, None] != key_ids)
+
+    return [Comparison(side.vectors, keys, side.owners, positives, negatives)]
 
 
 def queries_with_verdicts(images: Side, texts: Side) -> list[Comparison]:

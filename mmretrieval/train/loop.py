@@ -43,7 +43,8 @@ class Loop:
         """
         plan = self.plan
         self._tell(
-            f"Training on {plan.stream.size:,} samples, {plan.samples_a_step:,} a step, up to step {plan.steps:,}; "
+            f"Training on {plan.stream.size:,} samples, paired by {plan.recipe.pairs} under the {plan.recipe.loss} "
+            f"loss, {plan.samples_a_step:,} a step, up to step {plan.steps:,}; "
             f"validating on {len(plan.validation.samples):,}."
         )
         with closing(self._batches()) as batches:
@@ -54,11 +55,11 @@ class Loop:
 
     def _batches(self) -> Generator[tuple[list[Batch], Position], None, None]:
         """Each step's, from here on. They come in stretches, between which offline mining changes the stream."""
-        stream, every = self.plan.stream, self.plan.recipe.mine_every
+        stream, every = self.plan.stream, self.plan.mine_every
         if not self.progress.step:
-            self.setup.start_from_survey()
+            self.progress.neighbours = self.setup.start_from_survey()
         while True:
-            if every and self.progress.step % every == 0:
+            if every and self.progress.step and self.progress.step % every == 0:
                 self.progress.neighbours = self.setup.confusable_identities()
             if isinstance(stream, IdentityStream):
                 stream = replace(stream, neighbours=self.progress.neighbours)

@@ -88,9 +88,11 @@ class Pairs(nn.Module):
 
     def forward(self, batch: Batch) -> Features:
         encoder = self.encoder
-        pixels, tokens, *rest = (field.to(encoder.device, non_blocking=True) for field in batch)
+        tokens, *rest = (field.to(encoder.device, non_blocking=True) for field in batch[1:])
         nothing = torch.empty(0, encoder.dimension, device=encoder.device)
         texts = encoder.encode_tokens(tokens) if len(tokens) else nothing
+        # Only now, because the text tower waits for the device when it reads its captions' lengths.
+        pixels = batch.pixels.to(encoder.device, non_blocking=True)
         images = encoder.encode_pixels(pixels) if len(pixels) else nothing
         features = Features(images, texts, *rest, nothing[:, 0], encoder.logit_scale.exp(), self.logit_bias.clone())  # type: ignore[call-arg]
         with torch.autocast(encoder.device.type, enabled=False):

@@ -20,6 +20,7 @@ from mmretrieval.train.stream import Stream
 from mmretrieval.train.team import Team
 from mmretrieval.train.validation import Validation, ZeroShot
 
+_ENOUGH_FOR_A_HEAD = 4096
 _WORTH_COMPILING = 1_000_000
 """Samples for each process."""
 
@@ -38,6 +39,10 @@ class Plan:
         if weights and len(weights) != len(parts):
             raise UserError(f"There are {len(weights)} weights for {len(parts)} training sources; give one for each.")
         recipe = with_pairs(recipe, parts)
+        if zeroshot and not recipe.keep_text:
+            raise UserError("Zero-shot scores need text, which this recipe gives up; leave out --zeroshot-data.")
+        if recipe.batch_size * team.size < 2 and recipe.pairs != "verdicts":
+            raise UserError("A batch of one has nothing to contrast; raise --batch-size, and lower --micro-batch.")
         corpora = [
             training_corpus(some, recipe, skips) for some in ([[part] for part in parts] if weights else [parts])
         ]
@@ -47,6 +52,8 @@ class Plan:
             held_out = validation_samples(source_parts(val, urls=True), recipe, skips)
         else:
             held_out = held_out_part(known, recipe, skips)
+        if len(held_out) < 2 and recipe.pairs != "verdicts":
+            raise UserError("Any model finds the only validation picture, so none can be judged; add more pictures.")
         corpora = [corpus.without(held_out) for corpus in corpora]
         if not all(corpus.size for corpus in corpora):
             raise UserError("A training source has only validation pictures; change --val-data, or leave it out.")
@@ -62,11 +69,22 @@ class Plan:
 
     @property
     def steps(self) -> int:
-        return self.recipe.max_steps or math.ceil(self.recipe.epochs * self.stream.size / self.samples_a_step)
+        return self.recipe.max_steps or self._steps_for(self.recipe.epochs)
+
+    @property
+    def mine_every(self) -> int:
+        """Steps between rounds of offline mining, or 0 for none."""
+        return self._steps_for(self.recipe.mine_epochs)
 
     @property
     def validation_steps(self) -> list[int]:
-        return self.validation.schedule(self.steps, self.samples_a_step)
+        return self.validation.schedule(self.steps, self.samples_a_step, self.surveyed_for_head)
+
+    @property
+    def surveyed_for_head(self) -> int:
+        """How many training pictures a projection head is fitted to. A short run is not kept waiting for many."""
+        most = min(_ENOUGH_FOR_A_HEAD, max(2 * self.steps * self.samples_a_step, 256))
+        return min(most, self.stream.size) if self.recipe.projection else 0
 
     @property
     def compiles(self) -> bool:
@@ -79,7 +97,7 @@ class Plan:
     @property
     def repeats_pixels(self) -> bool:
         """Whether training will show the model the same pixels more than once."""
-        surveys = self.recipe.projection or self.recipe.mine_every or self.recipe.classifies
+        surveys = self.recipe.projection or self.recipe.mine_epochs or self.recipe.classifies
         return not self.recipe.augments and bool(surveys or self.steps * self.samples_a_step > 1.5 * self.stream.size)
 
     @property
@@ -96,6 +114,9 @@ class Plan:
             "training_data": _digest([*shards, *known]),
             "zeroshot_data": _digest([*prompts, *(sample.path for sample in validation.labelled)]),
         }
+
+    def _steps_for(self, epochs: float) -> int:
+        return math.ceil(epochs * self.stream.size / self.samples_a_step)
 
     def _facts(self, sample: Sample) -> tuple[object, ...]:
         uses_metadata = self.recipe.margins or self.recipe.pairs == "verdicts"

@@ -24,7 +24,11 @@ from mmretrieval.files import StrPath, absolute
 FREE_SETTINGS = {"micro_batch", "workers", "compile", "save_minutes", "tensorboard"}
 """These say how the work is done and not what is learned, so they may change when a run resumes."""
 
-_BASES = {"labels": "triplet-products", "views": "simclr", "texts": "text-matching", "verdicts": "triplet-marks"}
+TRIPLET_SETTINGS = {"distance", "margin", "final_margin", "margins", "soft_margin", "miner"}
+
+_FOR_PRETRAINED = {"top_blocks", "lora_rank", "blend", "lr"}
+"""A recipe for tuning would leave random weights frozen, or as good as frozen."""
+_BASES = {"labels": "triplet", "views": "simclr", "texts": "text-matching", "verdicts": "triplet-marks"}
 """For each kind of pairs but captions, the recipe that supplies the keys that another leaves out."""
 _PACKAGE = Path(__file__).parents[1]
 
@@ -54,7 +58,7 @@ class Recipe(BaseModel):
     label_field: str | None = None
     batch_size: PositiveInt = 64
     per_identity: Annotated[int, Field(ge=2)] = 4
-    mine_every: NonNegativeInt = 0
+    mine_epochs: NonNegativeFloat = 0.0
     captions: PositiveInt = 5
     train_weights: list[PositiveFloat] | None = None
     crop_scale: Annotated[float, Field(gt=0, le=1)] = 1.0
@@ -118,12 +122,15 @@ class Recipe(BaseModel):
     def _check_together(self) -> Self:
         if all(self.frozen_towers) and not self.projection:
             raise UserError("Every tower that this run uses is locked, so there is nothing to train; unlock one.")
+        if self.lora_rank and not self.top_blocks:
+            raise UserError("LoRA updates the top blocks, and top_blocks is 0; raise it.")
         if (self.architecture or self.pretrained_towers) and not self.from_scratch:
             raise UserError("The keys architecture and pretrained_towers describe a new model; add --from-scratch.")
         needs = {
             "projection": (self.projection, ["labels"]),
-            "mine_every": (self.mine_every, ["labels"]),
+            "mine_epochs": (self.mine_epochs, ["labels"]),
             "class_weight or class_warmup": (self.classifies, ["labels"]),
+            "keep_text = false": (not self.keep_text, ["labels", "views"]),
             "queue_size": (self.queue_size, ["labels", "views", "texts"]),
             "the sigmoid loss": (self.loss == "sigmoid", ["captions"]),
             "train_weights": (self.train_weights, ["captions", "views", "texts", "verdicts"]),
@@ -149,6 +156,8 @@ def load_recipe(config: StrPath | Recipe | None = None, **overrides: Any) -> Rec
         settings = config.model_dump(exclude_unset=True)
     else:
         settings = {} if config is None else _read(config)
+    if overrides.get("from_scratch") and not settings.get("from_scratch"):
+        settings = {key: value for key, value in settings.items() if key not in _FOR_PRETRAINED}
     settings = _laid_over(settings, overrides)
     if settings.get("from_scratch"):
         settings = _laid_over(_read("scratch"), settings)

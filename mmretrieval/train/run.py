@@ -11,13 +11,14 @@ from mmretrieval.data.sources import Source
 from mmretrieval.errors import UserError
 from mmretrieval.files import StrPath
 from mmretrieval.models import DEFAULT_MODEL
+from mmretrieval.models.additions import Additions
 from mmretrieval.models.checkpoint import Checkpoint
 from mmretrieval.models.names import find_checkpoint
 from mmretrieval.train.folder import RunFolder
 from mmretrieval.train.loop import Loop, Recorder
 from mmretrieval.train.memory import reuse_freed_memory
 from mmretrieval.train.plan import Plan
-from mmretrieval.train.recipe import Recipe, load_recipe
+from mmretrieval.train.recipe import TRIPLET_SETTINGS, Recipe, load_recipe
 from mmretrieval.train.report import write_report
 from mmretrieval.train.setup import Setup
 from mmretrieval.train.team import join_team
@@ -31,6 +32,7 @@ class TrainReport:
     steps: int
     best_step: int
     """The step of the saved model. 0 if none beat the start."""
+    answers_text: bool
     before: dict[str, float]
     after: dict[str, float]
     skipped: dict[str, str]
@@ -57,17 +59,20 @@ def train_model(
     with join_team(device) as team:
         plan = Plan.make(recipe, team, train_data, val_data, zeroshot)
         recipe = plan.recipe
+        if recipe.loss != "triplet" and (idle := [key for key in sorted(TRIPLET_SETTINGS) if overrides.get(key)]):
+            raise UserError(f"Only the triplet loss has a {idle[0]}; add --loss triplet, or leave it out.")
         pretrained = None if recipe.from_scratch else find_checkpoint(recipe.model or DEFAULT_MODEL)
         settings = plan.settings | {"starting_model": pretrained and pretrained.fingerprint[:12]}
         folder.check(settings)
         with folder.claim(settings) if team.is_leader else nullcontext():
             _train(plan, pretrained or Checkpoint("a new model", folder.start), folder)
         team.wait()
+    if not folder.model.exists():
+        raise UserError(f"The run in {folder.path} has ended, and its model is gone; train again in a new folder.")
     verdicts = folder.verdicts()
     best = best_of(verdicts)
-    return TrainReport(
-        folder.model, folder.report, plan.steps, best.step, verdicts[0].scores, best.scores, folder.skipped()
-    )
+    answers_text, scores = Additions.read(folder.model).answers_text, (verdicts[0].scores, best.scores)
+    return TrainReport(folder.model, folder.report, plan.steps, best.step, answers_text, *scores, folder.skipped())
 
 
 def _train(plan: Plan, start: Checkpoint, folder: RunFolder) -> None:

@@ -17,6 +17,7 @@ from mmretrieval.train.verdicts import holds_verdicts, read_verdicts
 
 HELD_OUT_SHARE = 0.1
 MAX_HELD_OUT = 1000
+_MIN_HELD_OUT = 8
 
 
 def with_pairs(recipe: Recipe, parts: Sequence[str]) -> Recipe:
@@ -40,6 +41,8 @@ def training_corpus(parts: Sequence[str], recipe: Recipe, skips: Skips, *, whole
         return Corpus.of(_labelled(corpus.known, recipe, "training data", skips))
     if recipe.pairs == "views":
         return corpus
+    if any(sample.label for sample in corpus.known) and not any(sample.captions for sample in corpus.known):
+        raise UserError("This needs captions, and the pictures have only labels; add captions, or --loss triplet.")
     usable = with_captions(list(corpus.known), skips)
     if recipe.pairs == "texts" and not any(len(sample.captions) > 1 for sample in usable):
         raise UserError("Matching texts needs pictures with several captions, and each has only one; add more.")
@@ -59,15 +62,12 @@ def held_out_part(samples: Sequence[Sample], recipe: Recipe, skips: Skips) -> Se
     if recipe.pairs == "labels":
         return hold_out_identities(samples, HELD_OUT_SHARE, MAX_HELD_OUT, recipe.seed)
     pool = random.Random(recipe.seed).sample(samples, min(len(samples), round(MAX_HELD_OUT / HELD_OUT_SHARE)))
-    held = hold_out(pool, HELD_OUT_SHARE, recipe.seed, skips)[1]
+    few = max(2, min(_MIN_HELD_OUT, len(pool) // 4))
+    held = hold_out(pool, max(HELD_OUT_SHARE, few / len(pool)), recipe.seed, skips)[1]
     return [replace(sample, label=None) for sample in held]  # Learning from views looks at no training label.
 
 
 def _labelled(samples: Sequence[Sample], recipe: Recipe, what: str, skips: Skips) -> list[Sample]:
-    samples = [sample.labelled_by(recipe.label_field) for sample in samples]
-    if recipe.label_field and not any(sample.label for sample in samples):
-        fields = ", ".join(samples[0].metadata) or "none"
-        raise UserError(f"The {what} has no field or column {recipe.label_field!r}; its fields are: {fields}.")
-    samples = with_labels(samples, skips)
+    samples = with_labels(samples, skips, recipe.label_field)
     require_identities(samples, what)
     return samples

@@ -1,5 +1,6 @@
 """Putting together what a run trains: the model, its optimizer, its feed, and the models that it could save."""
 
+import logging
 import random
 from functools import partial
 from itertools import chain, islice
@@ -24,8 +25,9 @@ from mmretrieval.train.plan import Plan
 from mmretrieval.train.step import Learner, seed_torch
 from mmretrieval.train.tuning import prepare
 
+log = logging.getLogger(__name__)
+
 _PROBE_SIZE = 8
-_SURVEYED_FOR_A_HEAD = 4096
 
 
 class Setup:
@@ -36,6 +38,8 @@ class Setup:
         recipe, team = plan.recipe.model_copy(update={"compile": plan.compiles}), plan.team
         on_cpu = team.device.type == "cpu"
         self._identities = plan.stream.identities if isinstance(plan.stream, IdentityStream) else {}
+        if start.additions.head is not None and not recipe.projection and team.is_leader:
+            log.warning("The model's projection head stays as it is, and the loss sees only the towers below it.")
         encoder = load_for_training(start)
         seed_torch(recipe.seed)
         prepare(encoder, recipe)
@@ -68,36 +72,43 @@ class Setup:
         head = survey.fit_head(*self._survey(candidate.towers, whole=False), recipe.projection)
         return candidate.adding(head=head.numpy())
 
-    def start_from_survey(self) -> None:
-        """A head and a classifier start at their best for the starting model. Random ones would mislead the tower."""
-        recipe, first = self.plan.recipe, None
-        if not (recipe.projection or recipe.classifies):
-            return
-        if self.plan.team.is_leader:
-            vectors, ids = self._survey(self._candidates.untuned().towers, whole=recipe.classifies)
-            first = {}
+    def start_from_survey(self) -> list[list[int]]:
+        """A head and a classifier start at their best for the starting model. Random ones would mislead the tower.
+
+        Returns the first `confusable_identities`, if the recipe mines them.
+        """
+        recipe, first, nearest = self.plan.recipe, {}, []
+        whole = bool(recipe.classifies or recipe.mine_epochs)
+        if (recipe.projection or whole) and self.plan.team.is_leader:
+            vectors, ids = self._survey(self._candidates.untuned().towers, whole=whole)
             if recipe.projection:
                 head = survey.fit_head(vectors, ids, recipe.projection)
                 first = {"head.weight": head[:, :-1], "head.bias": head[:, -1]}
                 vectors = torch.from_numpy(Additions(head.numpy(), answers_text=False).finish_images(vectors.numpy()))
             if recipe.classifies:
                 first["centres"] = survey.centres(vectors, ids, len(self._identities))
-        self.learner.start_with(self.plan.team.from_leader(first))
+            if recipe.mine_epochs:
+                nearest = self._nearest(vectors, ids)
+        first, nearest = self.plan.team.from_leader((first, nearest))
+        self.learner.start_with(first)
+        return nearest
 
     def confusable_identities(self) -> list[list[int]]:
         """For each identity, those that lie nearest to it now, going by the whole training set."""
         weights, head, nearest = self.learner.tuned(), self.learner.head(), None
         if self.plan.team.is_leader:
-            vectors, ids = self._survey(self._candidates.as_trained(weights, head).model, whole=True)
-            centres = survey.centres(vectors, ids, len(self._identities)).to(self.plan.team.device)
-            nearest = survey.nearest_others(centres, CONFUSERS).tolist()
+            nearest = self._nearest(*self._survey(self._candidates.as_trained(weights, head).model, whole=True))
         return self.plan.team.from_leader(nearest)
+
+    def _nearest(self, vectors: Tensor, ids: Tensor) -> list[list[int]]:
+        centres = survey.centres(vectors, ids, len(self._identities)).to(self.plan.team.device)
+        return survey.nearest_others(centres, CONFUSERS).tolist()
 
     def _survey(self, model: Model, *, whole: bool) -> tuple[Tensor, Tensor]:
         """The vectors and identities' numbers of the training pictures, or of enough of them to fit a head."""
         identities = list(self._identities.values())
         numbers = {pictures[0].label: number for number, pictures in enumerate(identities)}
-        most = None if whole else min(_SURVEYED_FOR_A_HEAD, max(2 * self.plan.steps * self.plan.samples_a_step, 256))
+        most = None if whole else self.plan.surveyed_for_head
         if most and most < self.plan.stream.size:
             random.Random(0).shuffle(identities)
             share = max(8, 2 * most // len(identities))

@@ -3,16 +3,16 @@
 import math
 import random
 from collections.abc import Iterator, Mapping, Sequence
-from contextlib import contextmanager, nullcontext
+from contextlib import contextmanager
 from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor
-from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from mmretrieval.models.devices import half_precision
 from mmretrieval.train import replicas
+from mmretrieval.train.attention import quickest_attention
 from mmretrieval.train.memory import choose_micro_batch
 from mmretrieval.train.momentum import Momentum
 from mmretrieval.train.objective import Keys, grouped, objective
@@ -151,9 +151,8 @@ class Learner:
 
     @contextmanager
     def _autocast(self) -> Iterator[None]:
-        device = self.team.device.type
-        attention = _attention_as_products() if self.half and device == "cpu" else nullcontext()
-        with torch.autocast(device, self.half, enabled=self.half is not None), attention:
+        device, half = self.team.device.type, self.half is not None
+        with torch.autocast(device, self.half, enabled=half), quickest_attention(device, half=half):
             yield
 
 
@@ -168,18 +167,6 @@ def learning_rate(step: int, steps: int, recipe: Recipe) -> float:
 def seed_torch(*place: int) -> None:
     """Randomness depends on the place in the run alone, so no generator's state has to be saved or replayed."""
     torch.manual_seed(random.Random(str(place)).getrandbits(63))
-
-
-@contextmanager
-def _attention_as_products() -> Iterator[None]:
-    """In 16 bits on a CPU, the fused kernel's backward pass takes several times as long as two plain products' do."""
-    allowed = torch.backends.cuda.fp16_bf16_reduction_math_sdp_allowed()
-    torch.backends.cuda.allow_fp16_bf16_reduction_math_sdp(True)  # Despite its home, it holds for every device.
-    try:
-        with sdpa_kernel(SDPBackend.MATH):
-            yield
-    finally:
-        torch.backends.cuda.allow_fp16_bf16_reduction_math_sdp(allowed)
 
 
 def _adamw(weights: Sequence[Tensor], decay: float) -> torch.optim.AdamW:

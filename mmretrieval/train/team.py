@@ -10,6 +10,7 @@ from typing import TypeVar, cast
 import torch
 from torch import Tensor, distributed
 
+from mmretrieval.data.parallel import CORES_VARIABLE, core_count, limit_cores
 from mmretrieval.models.devices import choose_device
 
 T = TypeVar("T")
@@ -74,6 +75,8 @@ def join_team(requested_device: str | None) -> Iterator[Team]:
     if int(os.environ.get("WORLD_SIZE", 1)) == 1:
         yield Team(device)
         return
+    if CORES_VARIABLE not in os.environ:  # The processes of a machine share its cores for decoding.
+        limit_cores(max(1, core_count() // int(os.environ.get("LOCAL_WORLD_SIZE", 1))))
     if device.type == "cuda":
         device = torch.device("cuda", int(os.environ["LOCAL_RANK"]))
         torch.cuda.set_device(device)

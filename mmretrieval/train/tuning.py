@@ -83,7 +83,7 @@ def tuned_weights(module: nn.Module) -> dict[str, Tensor]:
 @torch.no_grad()
 def blend_into(start: DualEncoder, tuned: Mapping[str, Tensor], share: float) -> None:
     """Moves the starting model `share` of the way to the tuned weights, as in WiSE-FT, and merges any adapters."""
-    weights = start.state_dict()
+    weights, tuned = start.state_dict(), {name: weight.to(start.device) for name, weight in tuned.items()}
     for name, weight in tuned.items():
         if adapter := _LORA_UP.fullmatch(name):
             weights[adapter.expand(r"\1.\2")].addmm_(weight, tuned[name.removesuffix("up") + "down"], alpha=share)

@@ -51,11 +51,12 @@ class Validation:
         samples = [] if self.recipe.pairs == "verdicts" else self.samples
         return {id_of(digest) for _, digest in map_readable(content_digest, samples, self.skips)}
 
-    def schedule(self, steps: int, samples_a_step: int) -> list[int]:
-        """The steps after which to validate, from 0 to the last."""
+    def schedule(self, steps: int, samples_a_step: int, surveyed: int = 0) -> list[int]:
+        """The steps after which to validate, from 0 to the last. Each time, `surveyed` pictures are embedded too."""
         if every := self.recipe.val_every:
             return [*range(0, steps, every), steps]
-        affordable = steps * samples_a_step // (_TRAINED_PER_VALIDATED * (len(self.samples) + len(self.labelled)))
+        embedded = len(self.samples) + len(self.labelled) + surveyed
+        affordable = steps * samples_a_step // (_TRAINED_PER_VALIDATED * embedded)
         times = max(1, min(affordable, MAX_VALIDATIONS, steps))
         return [steps * turn // times for turn in range(times + 1)]
 

@@ -13,6 +13,8 @@ from typing import Any
 import numpy as np
 import tokenizers
 
+from mmretrieval.files import sqlite_uri
+
 FULL_FILE = "tokenizer.json"
 SETTINGS_FILE = "settings.json"
 VOCABULARY_FILE = "vocabulary.sqlite"
@@ -52,7 +54,7 @@ class Tokenizer:
         # Opened now, so that a running server outlives a cleaning of the cache.
         self._full_file = np.memmap(folder / FULL_FILE, mode="r")
         if self._settings["skeleton"]:
-            uri = f"{(folder / VOCABULARY_FILE).as_uri()}?immutable=1"
+            uri = sqlite_uri(folder / VOCABULARY_FILE, "immutable=1")
             self._vocabulary = sqlite3.connect(uri, uri=True, check_same_thread=False, cached_statements=0)
             weakref.finalize(self, self._vocabulary.close)
 
