@@ -12,15 +12,17 @@ from mmretrieval.data.parallel import map_ahead
 from mmretrieval.data.sources import Source, read_samples
 
 PART = 100_000
+_CAPTIONS = 1000
 _FIRST_DAY, _DAYS = np.datetime64("2000-01-01"), 10_000
 
 
 def real_vectors(source: Source, file: Path) -> tuple[np.ndarray, np.ndarray]:
-    """What `fast` makes of a source's pictures and captions. They are kept in the file for later runs."""
+    """What `fast` makes of a source's pictures and of some of its captions. They are kept in the file for later runs."""
     if not file.exists():
         model, skips = load_model("fast"), Skips()
         samples, pictures = model.encode_samples(read_samples(source, skips), skips)
-        np.savez(file, pictures=pictures, captions=model.encode_texts(text for one in samples for text in one.captions))
+        captions = [text for sample in samples for text in sample.captions]
+        np.savez(file, pictures=pictures, captions=model.encode_texts(captions[:: len(captions) // _CAPTIONS or 1]))
     with np.load(file) as kept:
         return kept["pictures"], kept["captions"]
 

@@ -4,12 +4,9 @@ import argparse
 import http.client
 import json
 import multiprocessing
-import re
 import shutil
 import statistics
-import subprocess
 import sys
-import threading
 import time
 from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
@@ -23,7 +20,7 @@ import psutil
 from index_data import draw, real_vectors
 from photos import EIGHT_MEGAPIXELS, WEB_SIZE, make_photos
 from playwright.sync_api import Browser, sync_playwright
-from timing import medians, report, run_parts, seconds
+from timing import medians, report, run_parts, running, seconds
 
 from mmretrieval import Skips, load_model, update_index
 from mmretrieval.data import embeddings
@@ -135,8 +132,8 @@ class Benchmark:
             (ready_made / photo.name).write_bytes(as_jpeg(photo, "thumbnail"))
         with (
             self._serving(self.index) as (_, port),
-            _running([sys.executable, "-u", "-c", _GALLERY], ready_made) as (_, gallery_port),
-            _running([*_CHROMIUM, f"--user-data-dir={self.work / 'chromium'}"]) as (_, browser_port),
+            running([sys.executable, "-u", "-c", _GALLERY], ready_made) as (_, gallery_port),
+            running([*_CHROMIUM, f"--user-data-dir={self.work / 'chromium'}"]) as (_, browser_port),
             sync_playwright() as playwright,
         ):
             browser = playwright.chromium.connect_over_cdp(f"http://127.0.0.1:{browser_port}")
@@ -166,9 +163,9 @@ class Benchmark:
     def _serving(self, index: Path) -> Iterator[tuple[psutil.Process, int]]:
         for file in filter(Path.is_file, (*index.rglob("*"), *self.large.iterdir())):
             file.read_bytes()  # Neither side is to wait for a disk.
-        with _running([sys.executable, "-m", "mmretrieval", "serve", "--index", index, "--port", "0"]) as running:
-            _ask(running[1], islice(self.captions, 50))
-            yield running
+        with running([sys.executable, "-m", "mmretrieval", "serve", "--index", index, "--port", "0"]) as server:
+            _ask(server[1], islice(self.captions, 50))
+            yield server
 
     def _crowd(self, port: int, requests: int) -> float:
         """The seconds that all the clients take for so many requests."""
@@ -203,19 +200,6 @@ def _picture_count(port: int) -> int:
     with closing(http.client.HTTPConnection("127.0.0.1", port)) as connection:
         connection.request("GET", "/api/health")
         return json.load(connection.getresponse())["count"]
-
-
-@contextmanager
-def _running(command: list[object], cwd: Path | None = None) -> Iterator[tuple[psutil.Process, int]]:
-    """A server, and the port that it prints."""
-    server = psutil.Popen(list(map(str, command)), cwd=cwd, stdout=subprocess.PIPE, stderr=subprocess.STDOUT)
-    try:
-        port = next(int(found[1]) for line in server.stdout if (found := re.search(rb"127.0.0.1:(\d+)", line)))
-        threading.Thread(target=server.stdout.read, daemon=True).start()  # A full pipe would stop it.
-        yield server, port
-    finally:
-        server.terminate()
-        server.wait()
 
 
 @contextmanager

@@ -1,13 +1,18 @@
 """Timing functions and whole processes, side by side."""
 
 import json
+import re
 import statistics
 import subprocess
 import sys
+import threading
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from pathlib import Path
 from typing import NamedTuple
+
+import psutil
 
 # A child's peak memory starts from its parent's, so a small process in between starts the one that is measured.
 _WATCHER = """
@@ -29,6 +34,19 @@ def process_cost(command: Sequence[object], cwd: Path | None = None) -> Cost:
     if done.returncode:
         raise RuntimeError(done.stderr)
     return Cost(*json.loads(done.stdout))
+
+
+@contextmanager
+def running(command: list[object], cwd: Path | None = None) -> Iterator[tuple[psutil.Process, int]]:
+    """A server, and the port that it prints."""
+    server = psutil.Popen(list(map(str, command)), cwd=cwd, stdout=subprocess.PIPE, stderr=subprocess.STDOUT)
+    try:
+        port = next(int(found[1]) for line in server.stdout if (found := re.search(rb"127.0.0.1:(\d+)", line)))
+        threading.Thread(target=server.stdout.read, daemon=True).start()  # A full pipe would stop it.
+        yield server, port
+    finally:
+        server.terminate()
+        server.wait()
 
 
 def seconds(work: Callable[[], object]) -> float:

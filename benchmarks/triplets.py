@@ -54,16 +54,23 @@ class Benchmark:
 
     def products(self) -> None:
         train, val = self.arguments.products
-        cost, run = self.ours("triplet-products", train, val)
-        report("Products, whole process", cost, self.peer(train, val, per_identity=4, steps=50), "s")
-        print(f"| Products, MAP@R | {best_of(run.verdicts()).scores['map@r']:.1%} | | |", flush=True)
+        peer = self.peer(train, val, per_identity=4, steps=50)
+        for recipe in self.recipes("triplet-products"):
+            cost, run = self.ours(recipe, train, val)
+            report(f"`{recipe}`, whole process", cost, peer, "s")
+            print(f"| Its MAP@R | {best_of(run.verdicts()).scores['map@r']:.1%} | | |", flush=True)
 
     def faces(self) -> None:
         train, val, pairs = self.arguments.faces
-        cost, run = self.ours("triplet-faces", train, val)
-        report("Faces, whole process", cost, self.peer(train, val, per_identity=2, steps=80), "s")
-        accuracy = evaluate_verification(val, pairs, model=run.model)["accuracy"]
-        print(f"| Faces, verification | {accuracy:.1%} | | |", flush=True)
+        peer = self.peer(train, val, per_identity=2, steps=80)
+        for recipe in self.recipes("triplet-faces"):
+            cost, run = self.ours(recipe, train, val)
+            report(f"`{recipe}`, whole process", cost, peer, "s")
+            accuracy = evaluate_verification(val, pairs, model=run.model)["accuracy"]
+            print(f"| Its verification accuracy | {accuracy:.1%} | | |", flush=True)
+
+    def recipes(self, name: str) -> list[str]:
+        return [f"{name}-quick"] if self.arguments.quick else [f"{name}-quick", name]
 
     def ours(self, recipe: str, train: str, val: str) -> tuple[float, RunFolder]:
         out = self.arguments.work / recipe
@@ -102,7 +109,8 @@ def main() -> None:
     parser.add_argument("--products", nargs=2, metavar=("TRAIN", "VAL"))
     parser.add_argument("--faces", nargs=3, metavar=("TRAIN", "VAL", "PAIRS"))
     parser.add_argument("--work", type=Path, default=Path("runs"), help="a folder for the runs")
-    parser.add_argument("--peer-batches", type=int, default=3, help="how many of the peer's steps to time")
+    parser.add_argument("--peer-batches", type=int, default=6, help="how many of the peer's steps to time")
+    parser.add_argument("--quick", action="store_true", help="leave out the long recipes")
     parser.add_argument("--only", nargs="+", choices=PARTS, default=PARTS)
     parser.add_argument("flags", nargs="*", help="after --, more flags for mmretrieval train")
     arguments = parser.parse_args()

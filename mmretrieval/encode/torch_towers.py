@@ -62,4 +62,4 @@ def _pictures_at_once(device: torch.device) -> int:
     """A large card finishes a small batch sooner than Python can hand it the operations."""
     if device.type == "cuda" and torch.cuda.get_device_properties(device).total_memory >= 20 * GIB:
         return 256
-    return 16 if device.type == "cpu" else 128
+    return 32 if device.type == "cpu" else 128

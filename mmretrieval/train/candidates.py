@@ -23,7 +23,7 @@ from mmretrieval.train.tuning import blend_into
 
 log = logging.getLogger(__name__)
 
-LEAST_AGREEMENT = 0.9
+LEAST_AGREEMENT = 0.85
 """The mean cosine between the tuned and the starting vectors of everyday pictures, each taken from their own mean."""
 _RETREAT = 0.8
 

@@ -24,6 +24,8 @@ from mmretrieval.files import StrPath, absolute
 FREE_SETTINGS = {"micro_batch", "workers", "compile", "save_minutes", "tensorboard"}
 """These say how the work is done and not what is learned, so they may change when a run resumes."""
 
+SHRINKAGE = 0.3
+"""Of a head that is fitted to a model which has not been tuned for long. See `fit_head`."""
 TRIPLET_SETTINGS = {"distance", "margin", "final_margin", "margins", "soft_margin", "miner"}
 
 _FOR_PRETRAINED = {"top_blocks", "lora_rank", "blend", "lr"}
@@ -51,6 +53,7 @@ class Recipe(BaseModel):
     lora_rank: NonNegativeInt = 0
     blend: Annotated[float, Field(gt=0, le=1)] = 0.6
     projection: NonNegativeInt = 0
+    shrinkage: PositiveFloat = SHRINKAGE
     keep_text: bool = True
 
     # What a step sees.

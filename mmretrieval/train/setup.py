@@ -22,6 +22,7 @@ from mmretrieval.train.identities import CONFUSERS, IdentityStream
 from mmretrieval.train.memo import Memo, frozen_depth
 from mmretrieval.train.pairs import Batch, Pairs
 from mmretrieval.train.plan import Plan
+from mmretrieval.train.recipe import SHRINKAGE
 from mmretrieval.train.step import Learner, seed_torch
 from mmretrieval.train.tuning import prepare
 
@@ -69,7 +70,7 @@ class Setup:
         if not recipe.projection:
             return candidate
         # The head in training suits neither a blend of the tower, nor identities that it has not seen, as well as this.
-        head = survey.fit_head(*self._survey(candidate.towers, whole=False), recipe.projection)
+        head = survey.fit_head(*self._survey(candidate.towers, whole=False), recipe.projection, recipe.shrinkage)
         return candidate.adding(head=head.numpy())
 
     def start_from_survey(self) -> list[list[int]]:
@@ -82,7 +83,7 @@ class Setup:
         if (recipe.projection or whole) and self.plan.team.is_leader:
             vectors, ids = self._survey(self._candidates.untuned().towers, whole=whole)
             if recipe.projection:
-                head = survey.fit_head(vectors, ids, recipe.projection)
+                head = survey.fit_head(vectors, ids, recipe.projection, SHRINKAGE)
                 first = {"head.weight": head[:, :-1], "head.bias": head[:, -1]}
                 vectors = torch.from_numpy(Additions(head.numpy(), answers_text=False).finish_images(vectors.numpy()))
             if recipe.classifies:

@@ -9,23 +9,22 @@ from torch.nn.functional import normalize
 
 from mmretrieval.train.comparisons import row_slices
 
-_SHRINKAGE = 0.3
-"""In units of the mean variance. With less, the head would magnify directions that were quiet only by chance."""
 _BETWEEN_SHARE = 0.025
 """Tuning stretches the few directions that tell its own identities apart, which would drown those of new ones."""
 
 
-def fit_head(vectors: Tensor, ids: Tensor, width: int) -> Tensor:
+def fit_head(vectors: Tensor, ids: Tensor, width: int, shrinkage: float) -> Tensor:
     """[width, dimension + 1], with the bias last: linear discriminant analysis.
 
     It evens out the variation within identities, and then keeps the directions along which pictures vary most.
+    `shrinkage`, in units of the mean variance, keeps it from magnifying directions that were quiet only by chance.
     """
     vectors, mean = vectors.double(), vectors.double().mean(dim=0)
     sizes = ids.bincount()
     own_centres = _sums(vectors, ids, len(sizes))[ids] / sizes[ids, None]
     within, between = vectors - own_centres, own_centres - mean
     variances, axes = torch.linalg.eigh(within.T @ within + _BETWEEN_SHARE * between.T @ between)
-    evening = axes / (variances + _SHRINKAGE * variances.mean() + 1e-9).sqrt()
+    evening = axes / (variances + shrinkage * variances.mean() + 1e-9).sqrt()
     evened = (vectors - mean) @ evening
     weight = (evening @ torch.linalg.eigh(evened.T @ evened).eigenvectors[:, -width:]).T
     weight /= weight.norm(dim=1).mean()
