@@ -17,7 +17,7 @@ _FIRST_DAY, _DAYS = np.datetime64("2000-01-01"), 10_000
 
 
 def real_vectors(source: Source, file: Path) -> tuple[np.ndarray, np.ndarray]:
-    """What `fast` makes of a source's pictures and of some of its captions. They are kept in the file for later runs."""
+    """What `fast` makes of a source's pictures and of some of its captions. The file keeps them for later runs."""
     if not file.exists():
         model, skips = load_model("fast"), Skips()
         samples, pictures = model.encode_samples(read_samples(source, skips), skips)

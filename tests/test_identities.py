@@ -84,7 +84,7 @@ def test_a_fitted_head_ignores_what_varies_within_identities():
     ids = torch.arange(400) // 10
     vectors = torch.randn(40, 16)[ids] + torch.randn(400, 16) * torch.tensor([8.0] * 2 + [0.3] * 14)
     vectors = torch.nn.functional.normalize(vectors)
-    head = Additions(survey.fit_head(vectors[:300], ids[:300], 12).numpy(), answers_text=False)
+    head = Additions(survey.fit_head(vectors[:300], ids[:300], 12, 0.3).numpy(), answers_text=False)
     unseen = vectors[300:].numpy()
     before, after = (metrics.identity_scores(one, ids[300:].numpy()) for one in (unseen, head.finish_images(unseen)))
     assert after["map@r"] > before["map@r"] + 0.2

@@ -56,8 +56,6 @@ class Loop:
     def _batches(self) -> Generator[tuple[list[Batch], Position], None, None]:
         """Each step's, from here on. They come in stretches, between which offline mining changes the stream."""
         stream, every = self.plan.stream, self.plan.mine_every
-        if not self.progress.step:
-            self.progress.neighbours = self.setup.start_from_survey()
         while True:
             if every and self.progress.step and self.progress.step % every == 0:
                 self.progress.neighbours = self.setup.confusable_identities()
@@ -67,6 +65,8 @@ class Loop:
                 yield from islice(steps, every - self.progress.step % every if every else None)
 
     def _train_until(self, last: int, batches: Iterator[tuple[list[Batch], Position]]) -> None:
+        if last and not self.progress.step:
+            self.progress.neighbours = self.setup.start_from_survey()
         steps, saved_at = self.plan.steps, time.monotonic()
         ahead = range(self.progress.step + 1, last + 1)
         hidden = not self.team.is_leader
