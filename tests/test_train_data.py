@@ -93,11 +93,13 @@ def test_sources_mix_by_weight_in_every_batch_and_by_size_without_weights(tmp_pa
 
 
 def test_a_part_is_held_out_and_the_samples_are_counted(tmp_path):
-    plan = plan_for(tiny.write_colour_shard(tmp_path / "a.tar", 50), batch_size=10, epochs=2)
+    plan = plan_for(tiny.write_colour_shard(tmp_path / "a.tar", 100), batch_size=20, epochs=2)
     held = {sample.path for sample in plan.validation.samples}
-    assert (len(held), plan.stream.size, plan.steps) == (5, 45, 9)
-    assert not held & set(paths(plan.stream.draws(), 90))
+    assert (len(held), plan.stream.size, plan.steps) == (10, 90, 9)
+    assert not held & set(paths(plan.stream.draws(), 180))
     assert plan.validation_steps == [0, 1, 3, 4, 6, 7, 9]
+    few = (plan_for(tiny.write_colour_shard(tmp_path / f"{size}.tar", size)) for size in (4, 20, 50))
+    assert [len(plan.validation.samples) for plan in few] == [2, 5, 8]
 
 
 def test_sources_that_cannot_be_trained_on_are_refused(tmp_path, photos):

@@ -130,7 +130,8 @@ def test_bad_samples_and_validation_pictures_are_named_and_never_trained_on(trai
     }
     members |= {f"{name}.txt": f"a photo of {name}" for name in ("a", "b", "held", "<b>")}
     data = tiny.write_tar(tmp_path / "mixed.tar", members)
-    val = tiny.write_tar(tmp_path / "val.tar", {"copy.jpg": pictures["held"], "copy.txt": "<script>alert(1)</script>"})
+    held = {"copy.jpg": pictures["held"], "copy.txt": "<script>alert(1)</script>"}
+    val = tiny.write_tar(tmp_path / "val.tar", held | {"more.jpg": tiny.encoded(tiny.picture(9)), "more.txt": "more"})
     with mock.patch.object(Learner, "step", autospec=True, side_effect=Learner.step) as step:
         report = train(data=data, val_data=val, max_steps=2)
     assert len({one for call in step.call_args_list for chunk in call.args[1] for one in chunk.image_ids.tolist()}) == 2
