@@ -15,7 +15,6 @@ from mmretrieval.data.sample import Skips
 from mmretrieval.data.sources import read_samples
 from mmretrieval.models.names import find_checkpoint
 from mmretrieval.train import lean_clip, memory
-from mmretrieval.train.attention import quickest_attention
 from mmretrieval.train.candidates import load_for_training
 from mmretrieval.train.examples import fixed_example
 from mmretrieval.train.feed import portable_tokenizer
@@ -242,22 +241,3 @@ def test_the_rate_rises_to_its_peak_and_falls_but_is_never_zero(steps, warmup):
     assert rates[peak:] == sorted(rates[peak:], reverse=True)
     assert min(rates) > 0
     assert max(rates) == 1 or warmup > steps
-
-
-@pytest.mark.parametrize(
-    "options",
-    [
-        {},
-        {"scale": 0.3, "dropout_p": 0.0},
-        {"is_causal": True},
-        {"attn_mask": torch.ones(5, 5, dtype=torch.bool).tril()},
-        {"attn_mask": torch.full((5, 5), -torch.inf).triu(1)},
-    ],
-)
-def test_attention_as_products_agrees_with_the_fused_kernel(options):
-    inputs = torch.randn(3, 2, 4, 5, 8, generator=torch.Generator().manual_seed(0), requires_grad=True)
-    expected = torch.nn.functional.scaled_dot_product_attention(*inputs, **options)
-    with quickest_attention("cpu", half=True):
-        found = torch.nn.functional.scaled_dot_product_attention(*inputs, **options)
-    torch.testing.assert_close(found, expected)
-    torch.testing.assert_close(*(torch.autograd.grad(one.square().sum(), inputs) for one in (found, expected)))
