@@ -114,7 +114,7 @@ class Benchmark:
         report("Peak memory of `index`, 10,000 photos against 1,000", many.megabytes, few.megabytes, "MB")
 
     def _index_of_vectors(self, preset: str, count: int) -> Path:
-        """An exact search takes as long whatever the vectors are, so these are random."""
+        """Starting the process takes far longer than the search does, so the vectors can be random."""
         model, folder = load_model(preset), self.work / f"vectors-{preset}-{count}"
         shutil.rmtree(folder, ignore_errors=True)
         folder.mkdir()
