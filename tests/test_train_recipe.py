@@ -57,6 +57,12 @@ def test_from_scratch_leaves_no_random_weight_frozen(name):
     assert (recipe.top_blocks, recipe.lora_rank, recipe.blend, recipe.lr) == ("all", 0, 1, load_recipe("scratch").lr)
 
 
+def test_which_recipes_give_up_text():
+    names = ("finetune", "simclr", "triplet-products", "triplet-faces")
+    assert [load_recipe(name).gives_up_text for name in names] == [False, False, False, True]
+    assert [load_recipe(name, from_scratch=True).gives_up_text for name in names] == [False, True, True, True]
+
+
 def test_the_margin_defaults_to_a_fifth():
     assert load_recipe(loss="triplet", pairs="labels").margin == 0.2
 

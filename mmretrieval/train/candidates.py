@@ -71,8 +71,7 @@ class Candidates:
         """With the recipe's blend, or with less where nothing else keeps the picture tower in step with text."""
         recipe, share = self.recipe, self.recipe.blend
         candidate = self._blended(tuned, share)
-        untaught = recipe.from_scratch and recipe.pairs in ("labels", "views")
-        answers_text = candidate.additions.answers_text and recipe.keep_text and not untaught
+        answers_text = candidate.additions.answers_text and not recipe.gives_up_text
         drifts = recipe.pairs in ("labels", "views", "verdicts") and not recipe.from_scratch
         while answers_text and drifts and share > 0.01:
             if (_everyday_vectors(candidate.encoder) * self._before).sum(dim=1).mean() >= LEAST_AGREEMENT:

@@ -39,7 +39,7 @@ class Plan:
         if weights and len(weights) != len(parts):
             raise UserError(f"There are {len(weights)} weights for {len(parts)} training sources; give one for each.")
         recipe = with_pairs(recipe, parts)
-        if zeroshot and not recipe.keep_text:
+        if zeroshot and recipe.gives_up_text:
             raise UserError("Zero-shot scores need text, which this recipe gives up; leave out --zeroshot-data.")
         if recipe.batch_size * team.size < 2 and recipe.pairs != "verdicts":
             raise UserError("A batch of one has nothing to contrast; raise --batch-size, and lower --micro-batch.")

@@ -114,6 +114,11 @@ class Recipe(BaseModel):
         return self.pairs in (None, "captions") and self.loss != "triplet" and self.temperature is None
 
     @property
+    def gives_up_text(self) -> bool:
+        """A new model that is shown only pictures never had it."""
+        return not self.keep_text or (self.from_scratch and self.pairs in ("labels", "views"))
+
+    @property
     def classifies(self) -> bool:
         return bool(self.class_weight or self.class_warmup)
 
