@@ -30,7 +30,7 @@ CREATE TABLE pictures (
 );
 CREATE INDEX pictures_by_row ON pictures (row);
 CREATE INDEX pictures_by_source ON pictures (source);
-CREATE TABLE skipped (path BLOB PRIMARY KEY, source BLOB NOT NULL, reason TEXT NOT NULL);
+CREATE TABLE skipped (path BLOB PRIMARY KEY, source BLOB NOT NULL, reason TEXT NOT NULL, held INTEGER NOT NULL);
 """
 _ENTRY = (
     "SELECT id, row, digest, taken, stamp, path, file, offset, size, details FROM pictures JOIN vectors USING (row)"
@@ -107,9 +107,9 @@ class Catalogue(Database):
     def skipped(self) -> dict[str, str]:
         return {os.fsdecode(path): why for path, why in self.query("SELECT path, reason FROM skipped ORDER BY path")}
 
-    def skip_reason(self, path: str) -> str:
-        """Empty if it was not skipped."""
-        return "".join(why for (why,) in self.query("SELECT reason FROM skipped WHERE path = ?", os.fsencode(path)))
+    def held_sources(self) -> set[str]:
+        """Those whose missing pictures stay until a run prunes them."""
+        return {os.fsdecode(path) for (path,) in self.query("SELECT path FROM skipped WHERE held")}
 
     def by_id(self, picture_id: int) -> Entry | None:
         return next(iter(self.entries("id = ?", picture_id)), None) if 0 <= picture_id < 1 << 63 else None
@@ -198,16 +198,16 @@ class Catalogue(Database):
             values = ((os.fsencode(path),) for path in paths)
             return db.executemany("DELETE FROM pictures WHERE path = ?", values).rowcount
 
-    def set_skipped(self, sources: Iterable[str], skipped: Iterable[tuple[str, str, str]]) -> None:
-        """Replaces what these sources had skipped with rows of (path, source, reason)."""
+    def set_skipped(self, sources: Iterable[str], skipped: Iterable[tuple[str, str, str, bool]]) -> None:
+        """Replaces what these sources had skipped with rows of (path, source, reason, held)."""
         rows = {
-            (os.fsencode(path), os.fsencode(source), why.encode(errors="replace").decode())
-            for path, source, why in skipped
+            (os.fsencode(path), os.fsencode(source), why.encode(errors="replace").decode(), held)
+            for path, source, why, held in skipped
         }
         before = set(self.query_each("SELECT * FROM skipped WHERE source IN ({})", map(os.fsencode, sources)))
         with self.transaction() as db:
             db.executemany("DELETE FROM skipped WHERE path = ?", (row[:1] for row in before - rows))
-            db.executemany("INSERT OR REPLACE INTO skipped VALUES (?, ?, ?)", rows - before)
+            db.executemany("INSERT OR REPLACE INTO skipped VALUES (?, ?, ?, ?)", rows - before)
 
     def _scan(self, columns: str, condition: Condition = _ANY) -> Iterator[Any]:
         """Goes through the pictures in steps, between which other threads and the writer get their turn."""

@@ -135,7 +135,7 @@ def _finish(old: Store, new: Store, model: Model, lost: dict[str, str]) -> None:
         for statement in _COPY:
             db.execute(statement)
         db.executemany(
-            "INSERT OR REPLACE INTO skipped SELECT path, source, ? FROM old.pictures WHERE path = ?",
+            "INSERT OR REPLACE INTO skipped SELECT path, source, ?, FALSE FROM old.pictures WHERE path = ?",
             ((why.encode(errors="replace").decode(), os.fsencode(path)) for path, why in lost.items()),
         )
     new.catalogue.query("DETACH old")

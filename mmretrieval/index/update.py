@@ -101,8 +101,9 @@ def _update(
     usable = found - unreadable
     missing = {part: [path for path in paths if path not in usable] for part, paths in before.items()}
     missing |= {part: [path for path in importer.missing(part) if path not in found] for part in ready_made}
-    removed = Remover(catalogue, skips, parts, found, old_rows, prune=prune).remove(missing)
-    _record_skips(catalogue, parts, listed, skips)
+    remover = Remover(catalogue, skips, parts, found, old_rows, prune=prune)
+    removed = remover.remove(missing)
+    _record_skips(catalogue, parts, listed, skips, remover.held)
     if found or ready_made:
         skips.finish(importer.count + len(usable))
     return IndexReport(catalogue.picture_count(), writer.new_vectors, removed, skips.reasons)
@@ -124,7 +125,9 @@ def _list(parts: list[str], known: set[str], skips: Skips, prune: bool) -> dict[
     return listed
 
 
-def _record_skips(catalogue: Catalogue, parts: list[str], listed: dict[str, list[Sample]], skips: Skips) -> None:
+def _record_skips(
+    catalogue: Catalogue, parts: list[str], listed: dict[str, list[Sample]], skips: Skips, held: set[str]
+) -> None:
     owners = {part: part for part in parts}
     if skips.reasons:
         owners |= {sample.path: part for part, samples in listed.items() for sample in samples}
@@ -132,4 +135,4 @@ def _record_skips(catalogue: Catalogue, parts: list[str], listed: dict[str, list
     def source_of(path: str) -> str:
         return next((owners[name] for name in (path, *folders_above(path)) if name in owners), parts[0])
 
-    catalogue.set_skipped(parts, [(path, source_of(path), why) for path, why in skips.reasons.items()])
+    catalogue.set_skipped(parts, [(path, source_of(path), why, path in held) for path, why in skips.reasons.items()])

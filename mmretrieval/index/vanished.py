@@ -24,6 +24,7 @@ class Remover:
         self._catalogue, self._skips, self._old_rows, self._prune = catalogue, skips, old_rows, prune
         self._others = set(catalogue.sources()).difference(named)
         self._unlisted = skips.reasons.keys() - found
+        self.held = catalogue.held_sources()
 
     def remove(self, missing: Mapping[str, Collection[str]]) -> int:
         """`missing` has, by source, the paths that the run did not find or could not read."""
@@ -34,7 +35,9 @@ class Remover:
             gone = self._in_view([*paths, *inside])
             if not self._prune and self._looks_offline(source, gone):
                 self._skips.add(source, f"{len(gone):,} {_HELD}")
+                self.held.add(source)
             else:
+                self.held.discard(source)
                 removed += self._catalogue.remove(gone)
         moved = self._absent(self._catalogue.earlier_places(missing)) if self._others else []
         return removed + self._catalogue.remove(self._in_view(moved))
@@ -60,7 +63,7 @@ class Remover:
             return False
         # New pictures do not count, now or in the next run: they may be those of another drive in the same place.
         return (
-            catalogue.skip_reason(source).endswith(_HELD)
+            source in self.held
             or lost > catalogue.count_vectors_of(source, self._old_rows) / 2
             or catalogue.count_lost(path for path in gone if emptied(Path(path).parent)) > FEW
         )

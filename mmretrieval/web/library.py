@@ -116,8 +116,6 @@ class Library:
 
     def classify(self, request: ClassifyRequest, home: "Library | None" = None) -> ClassifyAnswer:
         picture, model = self._picture(request, home), self._index.model
-        if not model.spec.answers_text:
-            raise UserError(f"The model of {self.name} compares pictures only; classify with one that reads text.")
         source = (home or self).sample(picture.id) if isinstance(picture, Hit) else picture
         vector = request.vector if source is None else self.encode(source)
         if vector is None:

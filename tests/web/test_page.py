@@ -12,7 +12,7 @@ import pytest
 import tiny
 from PIL import ExifTags, Image
 from playwright.sync_api import expect, sync_playwright
-from test_web import PICTURE, UPLOAD, serving
+from servers import PICTURE, UPLOAD, serving
 
 from mmretrieval import Classifier, Index, UserError, update_index
 from mmretrieval.web.library import Library
