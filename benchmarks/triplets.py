@@ -3,19 +3,21 @@
 import argparse
 import shutil
 import sys
+from collections.abc import Callable, Iterable
 from functools import partial
-from itertools import islice
 from pathlib import Path
+from typing import NamedTuple
 
 import numpy as np
-import open_clip
 import torch
+from open_clip.transform import PreprocessCfg, image_transform_v2
 from pytorch_metric_learning import losses, miners, samplers
 from timing import medians, process_cost, report, run_parts, seconds
 
-from mmretrieval import Skips, evaluate_verification
+from mmretrieval import Model, Skips, evaluate_identity, evaluate_verification
 from mmretrieval.data.parallel import batched
 from mmretrieval.data.pictures import read_picture
+from mmretrieval.data.sample import Sample
 from mmretrieval.data.sources import read_samples
 from mmretrieval.evaluate.identity import identities_of
 from mmretrieval.models.devices import half_precision
@@ -23,10 +25,14 @@ from mmretrieval.models.names import find_checkpoint
 from mmretrieval.train.comparisons import Side, within_groups
 from mmretrieval.train.folder import RunFolder
 from mmretrieval.train.triplets import triplet_loss
-from mmretrieval.train.validation import best_of
 
 PARTS = ("mining", "products", "faces")
 MARGIN, BATCH = 0.2, 64
+
+
+class Run(NamedTuple):
+    seconds: float
+    model: Model | Path
 
 
 def peer_loss(vectors: torch.Tensor, labels: torch.Tensor) -> torch.Tensor:
@@ -55,53 +61,51 @@ class Benchmark:
     def products(self) -> None:
         train, val = self.arguments.products
         peer = self.peer(train, val, per_identity=4, steps=50)
-        for recipe in self.recipes("triplet-products"):
-            cost, run = self.ours(recipe, train, val)
-            report(f"`{recipe}`, whole process", cost, peer, "s")
-            print(f"| Its MAP@R | {best_of(run.verdicts()).scores['map@r']:.1%} | | |", flush=True)
+        self.compare("triplet-products", train, val, peer, "map@r", partial(evaluate_identity, val))
 
     def faces(self) -> None:
         train, val, pairs = self.arguments.faces
         peer = self.peer(train, val, per_identity=2, steps=80)
-        for recipe in self.recipes("triplet-faces"):
-            cost, run = self.ours(recipe, train, val)
-            report(f"`{recipe}`, whole process", cost, peer, "s")
-            accuracy = evaluate_verification(val, pairs, model=run.model)["accuracy"]
-            print(f"| Its verification accuracy | {accuracy:.1%} | | |", flush=True)
+        self.compare("triplet-faces", train, val, peer, "accuracy", partial(evaluate_verification, val, pairs))
 
-    def recipes(self, name: str) -> list[str]:
-        return [f"{name}-quick"] if self.arguments.quick else [f"{name}-quick", name]
+    def compare(self, name: str, train: str, val: str, peer: Run, score: str, evaluate: Callable[..., dict]) -> None:
+        theirs = evaluate(model=peer.model)[score]
+        for recipe in [f"{name}-quick"] if self.arguments.quick else [f"{name}-quick", name]:
+            ours = self.ours(recipe, train, val)
+            report(f"`{recipe}`, whole process", ours.seconds, peer.seconds, "s")
+            print(f"| Its {score} | {evaluate(model=ours.model)[score]:.1%} | {theirs:.1%} | |", flush=True)
 
-    def ours(self, recipe: str, train: str, val: str) -> tuple[float, RunFolder]:
+    def ours(self, recipe: str, train: str, val: str) -> Run:
         out = self.arguments.work / recipe
         shutil.rmtree(out, ignore_errors=True)
         command = [sys.executable, "-m", "mmretrieval", "train", "--config", recipe, "--train-data", train]
         command += ["--val-data", val, "--model", "fast", "--device", "cpu", "--out", out, *self.arguments.flags]
-        return process_cost(command).seconds, RunFolder(out)
+        return Run(process_cost(command).seconds, RunFolder(out).model)
 
-    def peer(self, train: str, val: str, *, per_identity: int, steps: int) -> float:
-        """Its steps and one validation, without its start-up. Each is timed on `--peer-batches` and scaled up."""
-        network, transform = open_clip.create_model_from_pretrained(f"local-dir:{find_checkpoint('fast').folder}")
-        tower, samples, timed = network.visual, read_samples(train, Skips()), self.arguments.peer_batches
+    def peer(self, train: str, val: str, *, per_identity: int, steps: int) -> Run:
+        """Its time is that of its steps and of one pass over the validation pictures, without its start-up."""
+        encoder = find_checkpoint("fast").load()
+        tower, samples = encoder.network.visual, read_samples(train, Skips())
+        transform = image_transform_v2(PreprocessCfg(**tower.preprocess_cfg), is_train=False)
         labels, optimizer = identities_of(samples), torch.optim.AdamW(tower.parameters(), 1e-5)
         autocast = torch.autocast("cpu", torch.bfloat16, enabled=half_precision(torch.device("cpu")) is not None)
-        order = samplers.MPerClassSampler(labels, per_identity, BATCH, length_before_new_iter=BATCH * (steps + 1))
+        np.random.seed(0)
+        order = samplers.MPerClassSampler(labels, per_identity, BATCH, length_before_new_iter=BATCH * steps)
 
-        def encode(rows: list[int]) -> torch.Tensor:
+        def encode(some: Iterable[Sample]) -> torch.Tensor:
             with autocast:
-                return tower(torch.stack([transform(read_picture(samples[row])) for row in rows])).float()
+                return tower(torch.stack([transform(read_picture(sample)) for sample in some])).float()
 
-        def step(rows: list[int]) -> None:
-            peer_loss(encode(rows), torch.from_numpy(labels[rows])).backward()
-            optimizer.step()
-            optimizer.zero_grad()
+        def work() -> None:
+            for rows in batched(order, BATCH):
+                peer_loss(encode(samples[row] for row in rows), torch.from_numpy(labels[rows])).backward()
+                optimizer.step()
+                optimizer.zero_grad()
+            with torch.no_grad():
+                for some in batched(read_samples(val, Skips()), BATCH):
+                    encode(some)
 
-        first, *batches = islice(batched(order, BATCH), timed + 1)
-        step(first)
-        training = np.mean([seconds(partial(step, rows)) for rows in batches])
-        with torch.no_grad():
-            validating = seconds(partial(encode, first))
-        return steps * training + len(read_samples(val, Skips())) / BATCH * validating
+        return Run(seconds(work), Model.from_encoder(encoder))
 
 
 def main() -> None:
@@ -109,7 +113,6 @@ def main() -> None:
     parser.add_argument("--products", nargs=2, metavar=("TRAIN", "VAL"))
     parser.add_argument("--faces", nargs=3, metavar=("TRAIN", "VAL", "PAIRS"))
     parser.add_argument("--work", type=Path, default=Path("runs"), help="a folder for the runs")
-    parser.add_argument("--peer-batches", type=int, default=6, help="how many of the peer's steps to time")
     parser.add_argument("--quick", action="store_true", help="leave out the long recipes")
     parser.add_argument("--only", nargs="+", choices=PARTS, default=PARTS)
     parser.add_argument("flags", nargs="*", help="after --, more flags for mmretrieval train")

@@ -1,13 +1,16 @@
 """Telling identities apart: the metrics, the batches, whole runs, and the models that they leave."""
 
 import json
+import math
 import tarfile
 from collections import Counter
 from dataclasses import replace
+from functools import partial
 from itertools import islice
 from unittest import mock
 
 import numpy as np
+import open_clip
 import pytest
 import tiny
 import torch
@@ -28,6 +31,7 @@ from mmretrieval.train.corpus import Corpus
 from mmretrieval.train.folder import RunFolder
 from mmretrieval.train.identities import IdentityStream, hold_out_identities
 from mmretrieval.train.recipe import load_recipe
+from mmretrieval.train.twins import Twin, turn_hue
 from mmretrieval.train.watch import PATIENCE, Watch
 
 QUICK = {"batch_size": 16, "max_steps": 12, "val_every": 12, "lr": 1e-3, "precision": "fp32", "device": "cpu"}
@@ -119,6 +123,22 @@ def test_offline_mining_puts_confusable_identities_in_one_batch():
     assert all({number ^ 1 for number in drawn[at : at + 8]} == set(drawn[at : at + 8]) for at in range(0, 80, 8))
 
 
+def test_a_twin_is_a_new_identity_beside_its_original():
+    stream = stream_of(samples_of([4] * 10), batch_size=12, per_identity=3, twins=1)
+    drawn = [draw.sample for draw in islice(stream.draws(), 60)]
+    for original, twin in zip(drawn[::6], drawn[3::6], strict=True):
+        assert twin.path.split("/")[0] == original.path.split("/")[0]
+        assert 25 <= twin.turn <= 335
+    assert Counter(Counter(sample.label for sample in drawn if isinstance(sample, Twin)).values()) == {3: 10}
+
+
+@given(st.tuples(*[st.integers(90, 165)] * 3))
+def test_a_third_of_a_turn_swaps_the_channels_and_grey_stays_grey(colour):
+    red, green, blue = colour
+    assert turn_hue(tiny.Image.new("RGB", (1, 1), colour), 120).getpixel((0, 0)) == (blue, red, green)
+    assert turn_hue(tiny.Image.new("RGB", (1, 1), (red,) * 3), blue).getpixel((0, 0)) == (red,) * 3
+
+
 @given(st.lists(st.integers(2, 5), min_size=4, max_size=40), st.integers())
 def test_held_out_identities_are_whole_and_leave_enough(sizes, seed):
     samples = samples_of([*sizes, 1])
@@ -207,6 +227,30 @@ def test_a_face_model_verifies_searches_by_picture_and_refuses_text(train, shard
         assert index.search(image=one, top=1)[0].label == "3"
         with pytest.raises(UserError, match="no longer understands text"):
             index.search("a face")
+    assert "classify with one that reads text" in run("classify", one, "--labels", "a,b", "--model", report.model).err
+
+
+def test_a_reshaped_model_loads_in_open_clip_and_can_be_tuned_again(train, tmp_path):
+    config = tiny.OPEN_CLIP_CONFIG | {"vision_cfg": tiny.OPEN_CLIP_CONFIG["vision_cfg"] | {"image_size": 48}}
+    faces = partial(train, recipe="triplet-faces-quick", shrinkage=0.3, image_size=32)
+    start = str(tiny.save_open_clip(tmp_path / "start", config=config))
+    reshaped = faces("reshaped", model=start)
+    assert reshaped.before == faces("plain", model=start, pool_patches=False, image_size=48).before
+    again = faces("again", model=str(reshaped.model))
+    assert again.before == pytest.approx(reshaped.after)
+    for model in (reshaped.model, again.model):
+        network, transform = open_clip.create_model_from_pretrained(f"local-dir:{model}")
+        assert (network.visual.pool_type, network.visual.transformer.layers) == ("avg", 1)
+        assert network.visual.image_size == transform(tiny.picture(0)).shape[1:] == (32, 32)
+    with pytest.raises(UserError, match="break text search"):
+        faces("texts", keep_text=True)
+
+
+@pytest.mark.parametrize("recipe", ["triplet-products", "triplet-faces"])
+def test_the_long_recipes_run_on_every_kind_of_model(train, model_folder, recipe):
+    report = train(recipe=recipe, model=str(model_folder), max_steps=2)
+    assert all(math.isfinite(line["class_loss"]) for line in RunFolder(report.model.parent).metrics())
+    assert report.answers_text == (recipe == "triplet-products" or not report.best_step)
 
 
 @pytest.mark.parametrize("recipe", ["simclr", "moco"])

@@ -117,10 +117,11 @@ def test_dropout_is_the_same_in_both_passes(make, clip_folder, tmp_path):
     assert bench.backward(2) != pytest.approx(first_loss)
 
 
-@pytest.mark.parametrize("quick_gelu", [True, False])
-def test_the_lean_model_has_open_clips_vectors_and_gradients(tmp_path, monkeypatch, quick_gelu):
+@pytest.mark.parametrize("quick_gelu, pool", [(True, "tok"), (False, "tok"), (True, "avg")])
+def test_the_lean_model_has_open_clips_vectors_and_gradients(tmp_path, monkeypatch, quick_gelu, pool):
     monkeypatch.setattr(lean_clip, "ROW_LENGTH", 16)
     config = {**tiny.OPEN_CLIP_CONFIG, "quick_gelu": quick_gelu}
+    config["vision_cfg"] = config["vision_cfg"] | {"pool_type": pool}
     checkpoint = find_checkpoint(tiny.save_open_clip(tmp_path / "model", config=config))
     lean, stock = load_for_training(checkpoint), checkpoint.load().network
     assert isinstance(lean, lean_clip.LeanClip)

@@ -8,6 +8,7 @@ from typing import Any, Self
 import numpy as np
 import open_clip
 import safetensors.torch
+from open_clip.model import resize_pos_embed
 from open_clip.transformer import text_global_pool
 from PIL import Image
 from torch import Tensor, nn
@@ -72,6 +73,31 @@ class OpenClipEncoder(DualEncoder):
         """Whether the text tower is CLIP's own, in which nothing after the end token affects the vector."""
         clip = self.network
         return type(clip) is open_clip.CLIP and clip.attn_mask is not None and clip.text_pool_type == "argmax"
+
+    def pool_patches(self) -> None:
+        """Turns a vision transformer from its class token to the mean of its patches, which text cannot find.
+
+        The class token keeps what a caption would say, and the patches keep what it would not, such as whose face this
+        is. The last block goes, because nothing has ever trained its output for them.
+        """
+        vit = self.network.visual
+        if vit.pool_type == "tok":
+            del vit.transformer.resblocks[-1]
+            vit.pool_type = "avg"
+            self.config["vision_cfg"] |= {"layers": len(vit.transformer.resblocks), "pool_type": vit.pool_type}
+
+    def shrink_input(self, size: int) -> None:
+        """Has a vision transformer take pictures of `size` pixels a side, if it takes larger ones now."""
+        vit = self.network.visual
+        if size < min(vit.image_size):
+            vit.image_size, vit.grid_size = (size, size), tuple(size // side for side in vit.patch_size)
+            weights = {"visual.positional_embedding": vit.positional_embedding.detach()}
+            resize_pos_embed(weights, self.network)
+            vit.positional_embedding = nn.Parameter(*weights.values())
+            self.config["vision_cfg"]["image_size"] = size
+            settings = open_clip.get_model_preprocess_cfg(self.network) | {"size": vit.image_size}
+            open_clip.set_model_preprocess_cfg(self.network, settings)
+            self.preprocess = _preprocess(settings)
 
     def image_features(self, pixels: Tensor) -> Tensor:
         return self.network.encode_image(pixels, normalize=False)

@@ -53,13 +53,21 @@ class Candidates:
     memo: Memo | None
 
     def untuned(self) -> Candidate:
-        encoder = load_for_training(self.start).to(self.device)
+        """The model that the user named."""
+        return self._fresh(load_for_training(self.start), self.start.additions)
+
+    def at_first_step(self) -> Candidate:
+        """A reshaped tower has no use for the head of the old one."""
+        additions = Additions(answers_text=False) if self.recipe.reshapes else self.start.additions
+        return self._fresh(load_for_training(self.start, self.recipe), additions)
+
+    def _fresh(self, encoder: DualEncoder, additions: Additions) -> Candidate:
         if self.memo:
             self.memo.attach(encoder)
-        return Candidate(encoder, replace(self.start.additions, threshold=None))
+        return Candidate(encoder.to(self.device), replace(additions, threshold=None))
 
     def _blended(self, tuned: Mapping[str, Tensor], share: float) -> Candidate:
-        candidate = self.untuned()
+        candidate = self.at_first_step()
         blend_into(candidate.encoder, tuned, share)
         return candidate
 
@@ -87,13 +95,20 @@ class Candidates:
         return _everyday_vectors(self.untuned().encoder)
 
 
-def load_for_training(start: Checkpoint) -> DualEncoder:
+def load_for_training(start: Checkpoint, recipe: Recipe | None = None) -> DualEncoder:
+    """With a `recipe`, in the shape that it asks for. Only a model that is built as OpenAI's are changes shape."""
     encoder: Any = start.load()
     if start.library != "open_clip":
         return encoder
     from mmretrieval.train.lean_clip import LeanClip
 
-    return LeanClip(encoder) if LeanClip.suits(encoder) else encoder
+    if not LeanClip.suits(encoder):
+        return encoder
+    if recipe and recipe.pool_patches:
+        encoder.pool_patches()
+    if recipe and recipe.image_size:
+        encoder.shrink_input(recipe.image_size)
+    return LeanClip(encoder)
 
 
 def _everyday_vectors(encoder: DualEncoder) -> Tensor:

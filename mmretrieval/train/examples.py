@@ -17,6 +17,7 @@ from mmretrieval.errors import UnreadableError
 from mmretrieval.models.spec import Preprocess
 from mmretrieval.train.augment import augment
 from mmretrieval.train.recipe import Recipe
+from mmretrieval.train.twins import Twin, turn_hue
 from mmretrieval.train.verdicts import pictures_of
 
 if TYPE_CHECKING:
@@ -55,6 +56,8 @@ class Loader:
                 picture = read_picture(data, at_least=self.preprocess.decode_at_least)
             except UnreadableError as error:
                 raise UnreadableError(shown.path, error.reason) from error
+            if isinstance(shown, Twin):
+                picture = turn_hue(picture, shown.turn)
             for _ in range(2 if recipe.pairs == "views" else 1):
                 pixels.append(fit_quickly(augment(picture, recipe, chance), self.preprocess))
                 ids.append(id_of(digest_of(data)))

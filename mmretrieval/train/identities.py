@@ -12,6 +12,7 @@ from mmretrieval.errors import UserError
 from mmretrieval.train.corpus import Corpus
 from mmretrieval.train.examples import group_of
 from mmretrieval.train.stream import Stream
+from mmretrieval.train.twins import twin_of
 
 CONFUSERS = 8
 """How many of an identity's nearest others may be drawn to join it."""
@@ -48,6 +49,8 @@ class IdentityStream(Stream):
     batch_size: int = 64
     """Over all ranks."""
     per_identity: int = 4
+    twins: float = 0.0
+    """The share of the drawn identities that bring a twin, in place of a neighbour."""
     neighbours: Sequence[Sequence[int]] = field(default_factory=list)
     """For each identity, the ones that the model confuses it with. Empty without offline mining."""
 
@@ -65,17 +68,23 @@ class IdentityStream(Stream):
 
     def _batch(self, pictures: list[list[Sample]], repeated: list[int], chance: random.Random) -> list[Sample]:
         """An identity with one picture is no anchor, so it comes only as a neighbour or when the others run out."""
-        chosen = []
+        chosen: dict[int | str, list[Sample]] = {}
         for identity in chance.sample(repeated, min(len(repeated), self.batch_size)):
-            chosen += [identity, chance.choice(self.neighbours[identity])] if self.neighbours else [identity]
-        chosen += chance.sample(range(len(pictures)), min(len(pictures), self.batch_size))
+            chosen[identity] = own = pictures[identity]
+            if self.twins and chance.random() < self.twins:
+                chosen[f"twin of {identity}"] = twin_of(chance.sample(own, min(len(own), self.per_identity)), chance)
+            elif self.neighbours:
+                neighbour = chance.choice(self.neighbours[identity])
+                chosen[neighbour] = pictures[neighbour]
+        for identity in chance.sample(range(len(pictures)), min(len(pictures), self.batch_size)):
+            chosen[identity] = pictures[identity]
         batch: list[Sample] = []
-        unused: dict[int, list[Sample]] = {}
-        for identity in cycle(dict.fromkeys(chosen)):
+        unused: dict[int | str, list[Sample]] = {}
+        for name, own in cycle(chosen.items()):
             if len(batch) >= self.batch_size:
                 break
-            if not unused.get(identity):
-                unused[identity] = chance.sample(pictures[identity], min(len(pictures[identity]), self.batch_size))
-            batch += unused[identity][: self.per_identity]
-            del unused[identity][: self.per_identity]
+            if not unused.get(name):
+                unused[name] = chance.sample(own, min(len(own), self.batch_size))
+            batch += unused[name][: self.per_identity]
+            del unused[name][: self.per_identity]
         return batch[: self.batch_size]

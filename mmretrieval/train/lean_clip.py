@@ -35,14 +35,19 @@ class LeanClip(OpenClipEncoder):
             encoder.has_causal_text
             and isinstance(clip.text_projection, nn.Parameter)
             and type(vit) is VisionTransformer
-            and (vit.pool_type, vit.attn_pool) == ("tok", None)
+            and vit.pool_type in ("tok", "avg")
+            and vit.attn_pool is None
             and {type(stack.resblocks[0]) for stack in (vit.transformer, clip.transformer)} == {ResidualAttentionBlock}
         )
 
     def image_features(self, pixels: Tensor) -> Tensor:
         vit = self.network.visual
-        pooled = _run(vit.transformer, vit._embeds(pixels), None, None)
-        return vit.ln_post(pooled) @ vit.proj
+        hidden = vit._embeds(pixels)
+        if vit.pool_type == "tok":
+            return vit.ln_post(_run(vit.transformer, hidden, None, None)) @ vit.proj
+        for block in vit.transformer.resblocks:
+            hidden = block(hidden, None)
+        return vit._pool(hidden)[0] @ vit.proj
 
     def text_features(self, tokens: Tensor) -> Tensor:
         clip = self.network

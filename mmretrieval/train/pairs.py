@@ -65,7 +65,7 @@ class Pairs(nn.Module):
     classes: Tensor
 
     def __init__(self, encoder: DualEncoder, recipe: Recipe, groups: Sequence[int] = ()) -> None:
-        """`groups` are those that a classifier tells apart, in rising order."""
+        """`groups` are those that a classifier tells apart."""
         super().__init__()
         self.encoder = encoder
         # SigLIP's temperature is beyond CLIP's limit from the start.
@@ -100,8 +100,8 @@ class Pairs(nn.Module):
                 features = features._replace(images=normalize(self.head(images), dim=1))
             if self.centres is not None:
                 logits = _CLASS_LOGIT_SCALE * features.images @ normalize(self.centres, dim=1).T
-                targets = torch.searchsorted(self.classes, features.groups)
-                features = features._replace(class_losses=cross_entropy(logits, targets, reduction="none"))
+                known, targets = (features.groups[:, None] == self.classes).max(dim=1)  # A twin has no class.
+                features = features._replace(class_losses=known * cross_entropy(logits, targets, reduction="none"))
         return features
 
     @torch.no_grad()

@@ -128,9 +128,8 @@ def _by_identity(stream: Stream, recipe: Recipe) -> IdentityStream:
     batch_size = recipe.batch_size * stream.ranks
     if batch_size < 3:
         raise UserError(f"A batch of {batch_size} holds no triplet; give --batch-size 4 or more.")
-    return IdentityStream(
-        **vars(stream), batch_size=batch_size, per_identity=min(recipe.per_identity, max(2, batch_size // 2))
-    )
+    per_identity = min(recipe.per_identity, max(2, batch_size // 2))
+    return IdentityStream(**vars(stream), batch_size=batch_size, per_identity=per_identity, twins=recipe.twins)
 
 
 def _check_margins(recipe: Recipe, samples: Iterable[Sample]) -> None:

@@ -24,12 +24,10 @@ from mmretrieval.files import StrPath, absolute
 FREE_SETTINGS = {"micro_batch", "workers", "compile", "save_minutes", "tensorboard"}
 """These say how the work is done and not what is learned, so they may change when a run resumes."""
 
-SHRINKAGE = 0.3
-"""Of a head that is fitted to a model which has not been tuned for long. See `fit_head`."""
 TRIPLET_SETTINGS = {"distance", "margin", "final_margin", "margins", "soft_margin", "miner"}
 
-_FOR_PRETRAINED = {"top_blocks", "lora_rank", "blend", "lr"}
-"""A recipe for tuning would leave random weights frozen, or as good as frozen."""
+_FOR_PRETRAINED = {"top_blocks", "lora_rank", "blend", "lr", "pool_patches", "image_size"}
+"""A recipe for tuning would leave random weights frozen, or as good as frozen, or change their architecture."""
 _BASES = {"labels": "triplet", "views": "simclr", "texts": "text-matching", "verdicts": "triplet-marks"}
 """For each kind of pairs but captions, the recipe that supplies the keys that another leaves out."""
 _PACKAGE = Path(__file__).parents[1]
@@ -53,8 +51,10 @@ class Recipe(BaseModel):
     lora_rank: NonNegativeInt = 0
     blend: Annotated[float, Field(gt=0, le=1)] = 0.6
     projection: NonNegativeInt = 0
-    shrinkage: PositiveFloat = SHRINKAGE
+    shrinkage: PositiveFloat = 0.3
     keep_text: bool = True
+    pool_patches: bool = False
+    image_size: Annotated[int, Field(ge=32)] | None = None
 
     # What a step sees.
     pairs: Literal["captions", "labels", "views", "texts", "verdicts"] | None = None
@@ -62,6 +62,7 @@ class Recipe(BaseModel):
     batch_size: PositiveInt = 64
     per_identity: Annotated[int, Field(ge=2)] = 4
     mine_epochs: NonNegativeFloat = 0.0
+    twins: Annotated[float, Field(ge=0, le=1)] = 0.0
     captions: PositiveInt = 5
     train_weights: list[PositiveFloat] | None = None
     crop_scale: Annotated[float, Field(gt=0, le=1)] = 1.0
@@ -119,12 +120,17 @@ class Recipe(BaseModel):
         return not self.keep_text or (self.from_scratch and self.pairs in ("labels", "views"))
 
     @property
+    def reshapes(self) -> bool:
+        """Whether the picture tower is altered before the first step."""
+        return bool(self.pool_patches or self.image_size)
+
+    @property
     def classifies(self) -> bool:
         return bool(self.class_weight or self.class_warmup)
 
     @property
     def augments(self) -> bool:
-        return bool(self.crop_scale < 1 or self.flip or self.jitter or self.patch_dropout)
+        return bool(self.crop_scale < 1 or self.flip or self.jitter or self.patch_dropout or self.twins)
 
     @model_validator(mode="after")
     def _check_together(self) -> Self:
@@ -134,9 +140,14 @@ class Recipe(BaseModel):
             raise UserError("LoRA updates the top blocks, and top_blocks is 0; raise it.")
         if (self.architecture or self.pretrained_towers) and not self.from_scratch:
             raise UserError("The keys architecture and pretrained_towers describe a new model; add --from-scratch.")
+        if self.reshapes and self.keep_text:
+            raise UserError(
+                "The keys pool_patches and image_size break text search; set keep_text = false or drop them."
+            )
         needs = {
             "projection": (self.projection, ["labels"]),
             "mine_epochs": (self.mine_epochs, ["labels"]),
+            "twins": (self.twins, ["labels"]),
             "class_weight or class_warmup": (self.classifies, ["labels"]),
             "keep_text = false": (not self.keep_text, ["labels", "views"]),
             "queue_size": (self.queue_size, ["labels", "views", "texts"]),

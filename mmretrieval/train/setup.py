@@ -22,7 +22,6 @@ from mmretrieval.train.identities import CONFUSERS, IdentityStream
 from mmretrieval.train.memo import Memo, frozen_depth
 from mmretrieval.train.pairs import Batch, Pairs
 from mmretrieval.train.plan import Plan
-from mmretrieval.train.recipe import SHRINKAGE
 from mmretrieval.train.step import Learner, seed_torch
 from mmretrieval.train.tuning import prepare
 
@@ -39,9 +38,9 @@ class Setup:
         recipe, team = plan.recipe.model_copy(update={"compile": plan.compiles}), plan.team
         on_cpu = team.device.type == "cpu"
         self._identities = plan.stream.identities if isinstance(plan.stream, IdentityStream) else {}
-        if start.additions.head is not None and not recipe.projection and team.is_leader:
+        if start.additions.head is not None and not (recipe.projection or recipe.reshapes) and team.is_leader:
             log.warning("The model's projection head stays as it is, and the loss sees only the towers below it.")
-        encoder = load_for_training(start)
+        encoder = load_for_training(start, recipe)
         seed_torch(recipe.seed)
         prepare(encoder, recipe)
         pairs = Pairs(encoder, recipe, list(self._identities)).to(team.device)
@@ -81,9 +80,9 @@ class Setup:
         recipe, first, nearest = self.plan.recipe, {}, []
         whole = bool(recipe.classifies or recipe.mine_epochs)
         if (recipe.projection or whole) and self.plan.team.is_leader:
-            vectors, ids = self._survey(self._candidates.untuned().towers, whole=whole)
+            vectors, ids = self._survey(self._candidates.at_first_step().towers, whole=whole)
             if recipe.projection:
-                head = survey.fit_head(vectors, ids, recipe.projection, SHRINKAGE)
+                head = survey.fit_head(vectors, ids, recipe.projection, recipe.shrinkage)
                 first = {"head.weight": head[:, :-1], "head.bias": head[:, -1]}
                 vectors = torch.from_numpy(Additions(head.numpy(), answers_text=False).finish_images(vectors.numpy()))
             if recipe.classifies:
