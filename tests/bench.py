@@ -4,7 +4,7 @@ import torch
 
 from mmretrieval.data.parallel import batched
 from mmretrieval.models.names import find_checkpoint
-from mmretrieval.train.candidates import load_for_training
+from mmretrieval.train.candidates import load_start
 from mmretrieval.train.examples import Loader, fixed_example
 from mmretrieval.train.feed import Feed
 from mmretrieval.train.identities import by_identity
@@ -20,7 +20,7 @@ ALONE = Team(torch.device("cpu"))
 class Bench:
     def __init__(self, folder, samples, team=ALONE, **settings):
         recipe = load_recipe(**{"top_blocks": "all", "precision": "fp32", "pairs": "captions", **settings})
-        encoder = load_for_training(find_checkpoint(folder))
+        encoder = load_start(find_checkpoint(folder)).encoder
         seed_torch(0)
         prepare(encoder, recipe)
         self.pairs = Pairs(encoder, recipe, list(by_identity(samples))).to(team.device)

@@ -7,6 +7,7 @@ from collections import Counter
 from dataclasses import replace
 from functools import partial
 from itertools import islice
+from random import Random
 from unittest import mock
 
 import numpy as np
@@ -28,10 +29,11 @@ from mmretrieval.evaluate import metrics
 from mmretrieval.models.additions import Additions
 from mmretrieval.train import candidates, survey
 from mmretrieval.train.corpus import Corpus
+from mmretrieval.train.examples import Loader
 from mmretrieval.train.folder import RunFolder
 from mmretrieval.train.identities import IdentityStream, hold_out_identities
 from mmretrieval.train.recipe import load_recipe
-from mmretrieval.train.twins import Twin, turn_hue
+from mmretrieval.train.twins import Twin, turn_hue, twin_of
 from mmretrieval.train.watch import PATIENCE, Watch
 
 QUICK = {"batch_size": 16, "max_steps": 12, "val_every": 12, "lr": 1e-3, "precision": "fp32", "device": "cpu"}
@@ -123,13 +125,20 @@ def test_offline_mining_puts_confusable_identities_in_one_batch():
     assert all({number ^ 1 for number in drawn[at : at + 8]} == set(drawn[at : at + 8]) for at in range(0, 80, 8))
 
 
-def test_a_twin_is_a_new_identity_beside_its_original():
+def test_a_twin_comes_beside_its_original():
     stream = stream_of(samples_of([4] * 10), batch_size=12, per_identity=3, twins=1)
     drawn = [draw.sample for draw in islice(stream.draws(), 60)]
-    for original, twin in zip(drawn[::6], drawn[3::6], strict=True):
-        assert twin.path.split("/")[0] == original.path.split("/")[0]
-        assert 25 <= twin.turn <= 335
-    assert Counter(Counter(sample.label for sample in drawn if isinstance(sample, Twin)).values()) == {3: 10}
+    assert [sample.label for sample in drawn[::6]] == [twin.label for twin in drawn[3::6]]
+    assert list(Counter(sample.turn for sample in drawn if isinstance(sample, Twin)).values()) == [3] * 10
+
+
+@pytest.mark.parametrize("colour, is_new", [("red", True), ("grey", False)])
+def test_a_twin_is_another_identity_only_if_it_looks_different(tmp_path, model, colour, is_new):
+    tiny.Image.new("RGB", (32, 32), colour).save(tmp_path / "a.png")
+    sample = Sample("a.png", Location(str(tmp_path / "a.png")), label="a")
+    load = Loader(load_recipe(pairs="labels"), model.spec.preprocess)
+    original, twin = (load((one, "")) for one in (sample, *twin_of([sample], Random(0))))
+    assert (twin.group != original.group) == (twin.pixels != original.pixels).any() == is_new
 
 
 @given(st.tuples(*[st.integers(90, 165)] * 3))
@@ -206,7 +215,7 @@ def test_the_blend_retreats_until_the_tower_agrees_with_its_start(train, caplog,
 
 def test_a_face_model_verifies_searches_by_picture_and_refuses_text(train, shard, open_clip_folder, tmp_path, run):
     settings = {"projection": 16, "shrinkage": 0.3, "mine_epochs": 1, "class_warmup": 2, "class_weight": 0.1}
-    report = train(recipe="triplet-faces-quick", **settings)  # These identities are colours, which jitter would blur.
+    report = train(recipe="triplet-faces-quick", jitter=0, **settings)  # These identities are colours.
     with tarfile.open(shard) as tar:
         tar.extractall(tmp_path / "faces", filter="data")
     one, twin, other = (tmp_path / "faces" / f"{name}.png" for name in ("3_0", "3_1", "20_0"))
@@ -232,16 +241,17 @@ def test_a_face_model_verifies_searches_by_picture_and_refuses_text(train, shard
 
 def test_a_reshaped_model_loads_in_open_clip_and_can_be_tuned_again(train, tmp_path):
     config = tiny.OPEN_CLIP_CONFIG | {"vision_cfg": tiny.OPEN_CLIP_CONFIG["vision_cfg"] | {"image_size": 48}}
-    faces = partial(train, recipe="triplet-faces-quick", shrinkage=0.3, image_size=32)
+    faces = partial(train, recipe="triplet-faces-quick", shrinkage=0.3, jitter=0, image_size=36)
     start = str(tiny.save_open_clip(tmp_path / "start", config=config))
     reshaped = faces("reshaped", model=start)
-    assert reshaped.before == faces("plain", model=start, pool_patches=False, image_size=48).before
-    again = faces("again", model=str(reshaped.model))
-    assert again.before == pytest.approx(reshaped.after)
+    assert reshaped.before == faces("plain", model=start, pool_patches=False, image_size=0).before
+    again = faces("again", model=str(reshaped.model), projection=0, lr=0)
+    assert again.best_step
+    assert again.before == again.after == pytest.approx(reshaped.after)
     for model in (reshaped.model, again.model):
         network, transform = open_clip.create_model_from_pretrained(f"local-dir:{model}")
         assert (network.visual.pool_type, network.visual.transformer.layers) == ("avg", 1)
-        assert network.visual.image_size == transform(tiny.picture(0)).shape[1:] == (32, 32)
+        assert tuple(network.visual.image_size) == transform(tiny.picture(0)).shape[1:] == (32, 32)
     with pytest.raises(UserError, match="break text search"):
         faces("texts", keep_text=True)
 

@@ -15,7 +15,7 @@ from mmretrieval.data.sample import Skips
 from mmretrieval.data.sources import read_samples
 from mmretrieval.models.names import find_checkpoint
 from mmretrieval.train import lean_clip, memory
-from mmretrieval.train.candidates import load_for_training
+from mmretrieval.train.candidates import load_start
 from mmretrieval.train.examples import fixed_example
 from mmretrieval.train.feed import portable_tokenizer
 from mmretrieval.train.memo import Memo, frozen_depth
@@ -123,7 +123,7 @@ def test_the_lean_model_has_open_clips_vectors_and_gradients(tmp_path, monkeypat
     config = {**tiny.OPEN_CLIP_CONFIG, "quick_gelu": quick_gelu}
     config["vision_cfg"] = config["vision_cfg"] | {"pool_type": pool}
     checkpoint = find_checkpoint(tiny.save_open_clip(tmp_path / "model", config=config))
-    lean, stock = load_for_training(checkpoint), checkpoint.load().network
+    lean, stock = load_start(checkpoint).encoder, checkpoint.load().network
     assert isinstance(lean, lean_clip.LeanClip)
     pixels = torch.randn(5, 3, 32, 32)
     tokens = torch.from_numpy(lean.tokenize(["", "a red bus", "long " * 40, "wow!", "two dogs on a beach"]))

@@ -8,7 +8,6 @@ from typing import Any, Self
 import numpy as np
 import open_clip
 import safetensors.torch
-from open_clip.model import resize_pos_embed
 from open_clip.transformer import text_global_pool
 from PIL import Image
 from torch import Tensor, nn
@@ -27,7 +26,7 @@ class OpenClipEncoder(DualEncoder):
         """`config` is the `model_cfg` that the network was built from."""
         super().__init__(
             network,
-            _preprocess(open_clip.get_model_preprocess_cfg(network)),
+            preprocess_of(open_clip.get_model_preprocess_cfg(network)),
             context_length=tokenizer.context_length,
             vocabulary_size=tokenizer.vocab_size,
         )
@@ -73,31 +72,6 @@ class OpenClipEncoder(DualEncoder):
         """Whether the text tower is CLIP's own, in which nothing after the end token affects the vector."""
         clip = self.network
         return type(clip) is open_clip.CLIP and clip.attn_mask is not None and clip.text_pool_type == "argmax"
-
-    def pool_patches(self) -> None:
-        """Turns a vision transformer from its class token to the mean of its patches, which text cannot find.
-
-        The class token keeps what a caption would say, and the patches keep what it would not, such as whose face this
-        is. The last block goes, because nothing has ever trained its output for them.
-        """
-        vit = self.network.visual
-        if vit.pool_type == "tok":
-            del vit.transformer.resblocks[-1]
-            vit.pool_type = "avg"
-            self.config["vision_cfg"] |= {"layers": len(vit.transformer.resblocks), "pool_type": vit.pool_type}
-
-    def shrink_input(self, size: int) -> None:
-        """Has a vision transformer take pictures of `size` pixels a side, if it takes larger ones now."""
-        vit = self.network.visual
-        if size < min(vit.image_size):
-            vit.image_size, vit.grid_size = (size, size), tuple(size // side for side in vit.patch_size)
-            weights = {"visual.positional_embedding": vit.positional_embedding.detach()}
-            resize_pos_embed(weights, self.network)
-            vit.positional_embedding = nn.Parameter(*weights.values())
-            self.config["vision_cfg"]["image_size"] = size
-            settings = open_clip.get_model_preprocess_cfg(self.network) | {"size": vit.image_size}
-            open_clip.set_model_preprocess_cfg(self.network, settings)
-            self.preprocess = _preprocess(settings)
 
     def image_features(self, pixels: Tensor) -> Tensor:
         return self.network.encode_image(pixels, normalize=False)
@@ -145,7 +119,7 @@ def _text_architecture(tower: str, model: Path) -> Path:
     return cached("architectures", tower, write, read)
 
 
-def _preprocess(config: dict[str, Any]) -> Preprocess:
+def preprocess_of(config: dict[str, Any]) -> Preprocess:
     height, width = (config["size"],) * 2 if isinstance(config["size"], int) else config["size"]
     fits: dict[str, Any] = {"shortest": "crop", "squash": "squash", "longest": "pad"}
     return Preprocess(

@@ -54,17 +54,16 @@ class Candidates:
 
     def untuned(self) -> Candidate:
         """The model that the user named."""
-        return self._fresh(load_for_training(self.start), self.start.additions)
+        return self._ready(load_start(self.start))
 
     def at_first_step(self) -> Candidate:
-        """A reshaped tower has no use for the head of the old one."""
-        additions = Additions(answers_text=False) if self.recipe.reshapes else self.start.additions
-        return self._fresh(load_for_training(self.start, self.recipe), additions)
+        return self._ready(load_start(self.start, self.recipe))
 
-    def _fresh(self, encoder: DualEncoder, additions: Additions) -> Candidate:
+    def _ready(self, candidate: Candidate) -> Candidate:
+        candidate.encoder.to(self.device)
         if self.memo:
-            self.memo.attach(encoder)
-        return Candidate(encoder.to(self.device), replace(additions, threshold=None))
+            self.memo.attach(candidate.encoder)
+        return candidate
 
     def _blended(self, tuned: Mapping[str, Tensor], share: float) -> Candidate:
         candidate = self.at_first_step()
@@ -95,20 +94,19 @@ class Candidates:
         return _everyday_vectors(self.untuned().encoder)
 
 
-def load_for_training(start: Checkpoint, recipe: Recipe | None = None) -> DualEncoder:
-    """With a `recipe`, in the shape that it asks for. Only a model that is built as OpenAI's are changes shape."""
+def load_start(start: Checkpoint, recipe: Recipe | None = None) -> Candidate:
+    """Ready for training. With a `recipe`, a model that is built as OpenAI's are takes the shape that it asks for."""
     encoder: Any = start.load()
-    if start.library != "open_clip":
-        return encoder
-    from mmretrieval.train.lean_clip import LeanClip
+    additions = replace(start.additions, threshold=None)
+    if start.library == "open_clip":
+        from mmretrieval.train.lean_clip import LeanClip
+        from mmretrieval.train.reshaping import reshape
 
-    if not LeanClip.suits(encoder):
-        return encoder
-    if recipe and recipe.pool_patches:
-        encoder.pool_patches()
-    if recipe and recipe.image_size:
-        encoder.shrink_input(recipe.image_size)
-    return LeanClip(encoder)
+        if LeanClip.suits(encoder):
+            encoder = LeanClip(encoder)
+            if recipe and reshape(encoder, recipe):
+                additions = Additions(answers_text=False)  # The old head does not fit the new vectors.
+    return Candidate(encoder, additions)
 
 
 def _everyday_vectors(encoder: DualEncoder) -> Tensor:

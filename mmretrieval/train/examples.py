@@ -17,7 +17,7 @@ from mmretrieval.errors import UnreadableError
 from mmretrieval.models.spec import Preprocess
 from mmretrieval.train.augment import augment
 from mmretrieval.train.recipe import Recipe
-from mmretrieval.train.twins import Twin, turn_hue
+from mmretrieval.train.twins import Twin, recoloured
 from mmretrieval.train.verdicts import pictures_of
 
 if TYPE_CHECKING:
@@ -49,6 +49,7 @@ class Loader:
         (sample, seed), recipe = job, self.recipe
         chance = random.Random(seed)
         texts = tokenizable(self._texts(sample, chance))
+        name = sample.label if recipe.pairs == "labels" else "\n".join(sample.captions)
         pixels, ids = [], []
         for shown in self._pictures(sample):
             data = read_bytes(shown)
@@ -57,11 +58,10 @@ class Loader:
             except UnreadableError as error:
                 raise UnreadableError(shown.path, error.reason) from error
             if isinstance(shown, Twin):
-                picture = turn_hue(picture, shown.turn)
+                picture, name = recoloured(picture, shown)
             for _ in range(2 if recipe.pairs == "views" else 1):
                 pixels.append(fit_quickly(augment(picture, recipe, chance), self.preprocess))
                 ids.append(id_of(digest_of(data)))
-        name = sample.label if recipe.pairs == "labels" else "\n".join(sample.captions)
         return Example(
             np.array(pixels, np.uint8).reshape(-1, self.preprocess.height, self.preprocess.width, 3),
             tuple(ids),

@@ -54,7 +54,7 @@ class Recipe(BaseModel):
     shrinkage: PositiveFloat = 0.3
     keep_text: bool = True
     pool_patches: bool = False
-    image_size: Annotated[int, Field(ge=32)] | None = None
+    image_size: NonNegativeInt = 0
 
     # What a step sees.
     pairs: Literal["captions", "labels", "views", "texts", "verdicts"] | None = None
@@ -121,7 +121,7 @@ class Recipe(BaseModel):
 
     @property
     def reshapes(self) -> bool:
-        """Whether the picture tower is altered before the first step."""
+        """Whether it asks for a change of the picture tower's shape."""
         return bool(self.pool_patches or self.image_size)
 
     @property
@@ -142,7 +142,7 @@ class Recipe(BaseModel):
             raise UserError("The keys architecture and pretrained_towers describe a new model; add --from-scratch.")
         if self.reshapes and self.keep_text:
             raise UserError(
-                "The keys pool_patches and image_size break text search; set keep_text = false or drop them."
+                "The keys pool_patches and image_size break text search; set keep_text = false, or turn them off."
             )
         needs = {
             "projection": (self.projection, ["labels"]),

@@ -15,7 +15,7 @@ from mmretrieval.errors import UserError
 from mmretrieval.models.additions import Additions
 from mmretrieval.models.checkpoint import Checkpoint
 from mmretrieval.train import survey
-from mmretrieval.train.candidates import Candidate, Candidates, load_for_training
+from mmretrieval.train.candidates import Candidate, Candidates, load_start
 from mmretrieval.train.examples import Loader, fixed_example
 from mmretrieval.train.feed import Feed, portable_tokenizer
 from mmretrieval.train.identities import CONFUSERS, IdentityStream
@@ -38,9 +38,12 @@ class Setup:
         recipe, team = plan.recipe.model_copy(update={"compile": plan.compiles}), plan.team
         on_cpu = team.device.type == "cpu"
         self._identities = plan.stream.identities if isinstance(plan.stream, IdentityStream) else {}
-        if start.additions.head is not None and not (recipe.projection or recipe.reshapes) and team.is_leader:
+        first = load_start(start, recipe)
+        encoder = first.encoder
+        if first.additions.head is not None and not recipe.projection and team.is_leader:
             log.warning("The model's projection head stays as it is, and the loss sees only the towers below it.")
-        encoder = load_for_training(start, recipe)
+        if recipe.reshapes and first.additions.answers_text and team.is_leader:
+            log.info("This model keeps its pooling and its picture size.")
         seed_torch(recipe.seed)
         prepare(encoder, recipe)
         pairs = Pairs(encoder, recipe, list(self._identities)).to(team.device)

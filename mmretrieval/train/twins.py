@@ -9,12 +9,14 @@ from collections.abc import Iterable
 from dataclasses import dataclass, fields
 
 import numpy as np
-from PIL import Image
+from PIL import Image, ImageChops, ImageStat
 
 from mmretrieval.data.sample import Sample
 
 _LEAST_TURN = 25
 """Degrees of hue. Lamps and cameras turn it by less."""
+_LEAST_CHANGE = 1
+"""Levels out of 255, as the mean over a picture."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -25,8 +27,14 @@ class Twin(Sample):
 
 def twin_of(pictures: Iterable[Sample], chance: random.Random) -> list[Sample]:
     turn = chance.uniform(_LEAST_TURN, 360 - _LEAST_TURN)
-    originals = ({field.name: getattr(picture, field.name) for field in fields(Sample)} for picture in pictures)
-    return [Twin(**original | {"label": f"{original['label']}\0{turn}"}, turn=turn) for original in originals]
+    return [Twin(*(getattr(picture, field.name) for field in fields(Sample)), turn=turn) for picture in pictures]
+
+
+def recoloured(picture: Image.Image, twin: Twin) -> tuple[Image.Image, str | None]:
+    """The twin's picture and its identity. One with next to no colour still shows the original."""
+    turned = turn_hue(picture, twin.turn)
+    differs = max(ImageStat.Stat(ImageChops.difference(picture, turned)).mean) >= _LEAST_CHANGE
+    return turned, f"{twin.label}\0{twin.turn}" if differs else twin.label
 
 
 def turn_hue(picture: Image.Image, degrees: float) -> Image.Image:
