@@ -215,7 +215,7 @@ def test_the_blend_retreats_until_the_tower_agrees_with_its_start(train, caplog,
 
 def test_a_face_model_verifies_searches_by_picture_and_refuses_text(train, shard, open_clip_folder, tmp_path, run):
     settings = {"projection": 16, "shrinkage": 0.3, "mine_epochs": 1, "class_warmup": 2, "class_weight": 0.1}
-    report = train(recipe="triplet-faces-quick", jitter=0, **settings)  # These identities are colours.
+    report = train(recipe="triplet-faces-quick", **settings)  # These identities are colours, which jitter would blur.
     with tarfile.open(shard) as tar:
         tar.extractall(tmp_path / "faces", filter="data")
     one, twin, other = (tmp_path / "faces" / f"{name}.png" for name in ("3_0", "3_1", "20_0"))
@@ -241,7 +241,7 @@ def test_a_face_model_verifies_searches_by_picture_and_refuses_text(train, shard
 
 def test_a_reshaped_model_loads_in_open_clip_and_can_be_tuned_again(train, tmp_path):
     config = tiny.OPEN_CLIP_CONFIG | {"vision_cfg": tiny.OPEN_CLIP_CONFIG["vision_cfg"] | {"image_size": 48}}
-    faces = partial(train, recipe="triplet-faces-quick", shrinkage=0.3, jitter=0, image_size=36)
+    faces = partial(train, recipe="triplet-faces-quick", shrinkage=0.3, image_size=36)
     start = str(tiny.save_open_clip(tmp_path / "start", config=config))
     reshaped = faces("reshaped", model=start)
     assert reshaped.before == faces("plain", model=start, pool_patches=False, image_size=0).before

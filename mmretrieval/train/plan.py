@@ -20,7 +20,7 @@ from mmretrieval.train.stream import Stream
 from mmretrieval.train.team import Team
 from mmretrieval.train.validation import Validation, ZeroShot
 
-_FEWEST_FOR_A_HEAD, _ENOUGH_FOR_A_HEAD = 1024, 4096
+_ENOUGH_FOR_A_HEAD = 4096
 _WORTH_COMPILING = 1_000_000
 """Samples for each process."""
 
@@ -83,7 +83,7 @@ class Plan:
     @property
     def surveyed_for_head(self) -> int:
         """How many training pictures a projection head is fitted to. A short run is not kept waiting for many."""
-        most = min(_ENOUGH_FOR_A_HEAD, max(self.steps * self.samples_a_step // 3, _FEWEST_FOR_A_HEAD))
+        most = min(_ENOUGH_FOR_A_HEAD, max(2 * self.steps * self.samples_a_step, 256))
         return min(most, self.stream.size) if self.recipe.projection else 0
 
     @property
