@@ -6,7 +6,7 @@ A few dozen identities are soon learned by heart. Each twin is new, and differs 
 import math
 import random
 from collections.abc import Iterable
-from dataclasses import dataclass, fields
+from dataclasses import dataclass
 
 import numpy as np
 from PIL import Image, ImageChops, ImageStat
@@ -27,7 +27,7 @@ class Twin(Sample):
 
 def twin_of(pictures: Iterable[Sample], chance: random.Random) -> list[Sample]:
     turn = chance.uniform(_LEAST_TURN, 360 - _LEAST_TURN)
-    return [Twin(*(getattr(picture, field.name) for field in fields(Sample)), turn=turn) for picture in pictures]
+    return [Twin(one.path, one.location, one.captions, one.label, one.metadata, turn) for one in pictures]
 
 
 def recoloured(picture: Image.Image, twin: Twin) -> tuple[Image.Image, str | None]:
