@@ -216,9 +216,10 @@ def test_the_blend_retreats_until_the_tower_agrees_with_its_start(train, caplog,
 def test_a_face_model_verifies_searches_by_picture_and_refuses_text(train, shard, open_clip_folder, tmp_path, run):
     settings = {"projection": 16, "shrinkage": 0.3, "mine_epochs": 1, "class_warmup": 2, "class_weight": 0.1}
     report = train(recipe="triplet-faces-quick", **settings)  # These identities are colours, which jitter would blur.
+    one, twin, other = files = [tmp_path / f"{name}.png" for name in ("3_0", "3_1", "20_0")]
     with tarfile.open(shard) as tar:
-        tar.extractall(tmp_path / "faces", filter="data")
-    one, twin, other = (tmp_path / "faces" / f"{name}.png" for name in ("3_0", "3_1", "20_0"))
+        for file in files:
+            file.write_bytes(tar.extractfile(file.name).read())
     assert run("verify", one, twin, "--model", report.model).out.startswith("same (score")
     assert not json.loads(run("verify", one, other, "--model", report.model, "--json").out)["same"]
     assert "has no threshold" in run("verify", one, twin, "--model", open_clip_folder).err
