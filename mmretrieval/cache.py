@@ -8,9 +8,9 @@ from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, nullcontext, suppress
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any, Self, TypeVar
 
-from mmretrieval.errors import UserError, reason
+from mmretrieval.errors import UserError, is_full_disk, reason
 from mmretrieval.files import absolute, remove, size_on_disk, staged, stamp
 
 log = logging.getLogger(__name__)
@@ -21,8 +21,14 @@ GIB = 1 << 30
 _DAMAGE = (OSError, ValueError, LookupError, TypeError)
 
 
-class ReadOnlyCacheError(UserError):
+class UnwritableCacheError(UserError):
     """An entry is missing, and cannot be made."""
+
+    @classmethod
+    def after(cls, error: Exception) -> Self:
+        return cls(
+            f"Cannot write to the cache {cache_folder()} ({reason(error)}); set MMRETRIEVAL_CACHE to another folder."
+        )
 
 
 def cache_folder() -> Path:
@@ -62,8 +68,13 @@ def cached(
             return read(path)
         remove(path)
         _sweep(path)
-        with staged(path) as draft:
-            write(draft)
+        try:
+            with staged(path) as draft:
+                write(draft)
+        except Exception as error:
+            if is_full_disk(error):
+                raise UnwritableCacheError.after(error) from error
+            raise
         value = read(path)
     if limit is not None:
         _trim(path, limit)
@@ -85,9 +96,7 @@ def _locked(entry: Path, *, wait: bool) -> Iterator[None]:
         log.info("Waiting for another job that is preparing the same thing in %s.", entry.parent)
         held = lock.acquire()
     except OSError as error:
-        raise ReadOnlyCacheError(
-            f"Cannot write to the cache {cache_folder()} ({reason(error)}); set MMRETRIEVAL_CACHE to another folder."
-        ) from error
+        raise UnwritableCacheError.after(error) from error
     with held:
         try:
             yield
@@ -105,7 +114,7 @@ def _sweep(ours: Path) -> None:
             leftovers[path.name.lstrip(".").partition(".")[0]].append(path)
     for name, paths in leftovers.items():
         lock = nullcontext() if name == ours.name else _locked(ours.with_name(name), wait=False)
-        with suppress(OSError, ReadOnlyCacheError), lock:  # A job that is still at work holds its lock.
+        with suppress(OSError, UnwritableCacheError), lock:  # A job that is still at work holds its lock.
             for draft in (path for path in paths if path.suffix == ".partial"):
                 remove(draft)
 
@@ -123,7 +132,7 @@ def fingerprint(files: Sequence[Path]) -> str:
     key = [(file.name, file.stat().st_ino, stamp(file)) for file in files]
     try:
         return cached("fingerprints", key, lambda entry: entry.write_text(json.dumps(compute())), read_json)
-    except ReadOnlyCacheError:
+    except UnwritableCacheError:
         return compute()
 
 

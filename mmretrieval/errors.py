@@ -1,5 +1,16 @@
 """The errors that a user can put right."""
 
+import errno
+import os
+import re
+
+_NO_ROOM = (
+    *map(os.strerror, (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)),
+    "disk is full",  # SQLite
+    r"\d+ requested and \d+ written",  # NumPy
+    "not enough (free )?space",  # NumPy, and Windows
+)
+
 
 class UserError(Exception):
     """A mistake in what was asked. The message is one sentence that names the cause and the fix."""
@@ -21,3 +32,8 @@ def reason(error: BaseException) -> str:
     """A library's exception as a short clause that fits into one of our sentences."""
     text = getattr(error, "strerror", None) or str(error).strip() or type(error).__name__
     return text.splitlines()[0][:200].rstrip(".: ")
+
+
+def is_full_disk(error: BaseException) -> bool:
+    """SQLite, NumPy and the libraries in Rust give no error number, so this goes by their words."""
+    return not isinstance(error, UserError) and any(re.search(words, str(error), re.I) for words in _NO_ROOM)

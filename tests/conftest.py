@@ -21,6 +21,13 @@ def cache(tmp_path_factory):
     return folder
 
 
+@pytest.fixture
+def own_cache(tmp_path, monkeypatch):
+    """A cache that starts empty, and is deleted when the test has passed."""
+    monkeypatch.setenv("MMRETRIEVAL_CACHE", str(tmp_path / "cache"))
+    return tmp_path / "cache"
+
+
 @pytest.fixture(scope="session")
 def open_clip_folder(tmp_path_factory):
     return tiny.save_open_clip(tmp_path_factory.mktemp("models") / "open_clip")

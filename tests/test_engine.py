@@ -30,12 +30,6 @@ PICTURES = [tiny.picture(seed) for seed in range(20)]
 TEXTS = [f"{'a very ' * length}{colour} Picture" for length, colour in enumerate(tiny.COLOURS)]
 
 
-@pytest.fixture
-def own_cache(tmp_path, monkeypatch):
-    monkeypatch.setenv("MMRETRIEVAL_CACHE", str(tmp_path / "cache"))
-    return tmp_path / "cache"
-
-
 def precisions(cache):
     [manifest] = cache.glob("engines/*/manifest.json")
     return {tower: record and record["precision"] for tower, record in json.loads(manifest.read_text()).items()}

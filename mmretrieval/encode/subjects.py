@@ -8,7 +8,7 @@ from pathlib import Path
 
 import numpy as np
 
-from mmretrieval.cache import ReadOnlyCacheError, cached
+from mmretrieval.cache import UnwritableCacheError, cached
 from mmretrieval.encode.model import Model
 
 SUBJECTS = tuple(Path(__file__).with_name("subjects.txt").read_text(encoding="utf-8").splitlines())
@@ -49,5 +49,5 @@ def load_subjects(model: Model) -> Subjects:
 
     try:
         return Subjects(cached("subjects", (model.checkpoint.fingerprint, SUBJECTS), write, read))
-    except ReadOnlyCacheError:
+    except UnwritableCacheError:
         return Subjects(model.encode_texts(SUBJECTS))

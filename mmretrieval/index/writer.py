@@ -1,6 +1,5 @@
 """The one writer of an index, which adds in small commits, so that a kill loses only moments of work."""
 
-import errno
 import sqlite3
 import time
 from collections.abc import Iterator
@@ -10,14 +9,13 @@ from pathlib import Path
 import numpy as np
 
 from mmretrieval.encode.model import Model
-from mmretrieval.errors import UserError, reason
+from mmretrieval.errors import UserError, is_full_disk, reason
 from mmretrieval.index import layout
 from mmretrieval.index.catalogue import Addition
 from mmretrieval.index.store import Store
 
 _COMMIT_SECONDS = 2
 _COMMIT_PICTURES = 20_000
-_NO_ROOM = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
 
 
 class Writer:
@@ -71,7 +69,7 @@ def locked(folder: Path) -> Iterator[None]:
         try:
             yield
         except (OSError, sqlite3.OperationalError) as error:
-            if isinstance(error, OSError) and error.errno not in _NO_ROOM:
+            if isinstance(error, OSError) and not is_full_disk(error):
                 raise
             raise UserError(
                 f"Cannot finish writing the index {folder} ({reason(error)}); it is still usable, "

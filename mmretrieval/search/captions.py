@@ -8,7 +8,7 @@ from pathlib import Path
 
 import numpy as np
 
-from mmretrieval.cache import GIB, ReadOnlyCacheError, cached
+from mmretrieval.cache import GIB, UnwritableCacheError, cached
 from mmretrieval.data.storage import digest_of
 from mmretrieval.encode.model import Model
 from mmretrieval.errors import UserError
@@ -63,7 +63,7 @@ def _caption_vectors(model: Model, captions: Sequence[str]) -> np.ndarray:
     """[captions, dimension]. Each is encoded once for a model, and then comes from the cache."""
     try:
         db = cached("captions", model.checkpoint.fingerprint, _create, _connect, limit=GIB)
-    except ReadOnlyCacheError:
+    except UnwritableCacheError:
         return model.encode_texts(captions)
     keys = {digest_of(caption.encode(errors="surrogatepass")): caption for caption in captions}
     with closing(db):

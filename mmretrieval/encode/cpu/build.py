@@ -1,6 +1,7 @@
 """Building a model's two towers, each in the quickest precision that proves faithful on this processor."""
 
 import logging
+import sqlite3
 from collections.abc import Callable, Iterable, Iterator
 from functools import partial
 from pathlib import Path
@@ -39,8 +40,8 @@ def build_towers(encoder: DualEncoder, folder: Path) -> dict[str, str | None]:
         try:
             precisions[name], cosine = build(encoder, folder / name)
             log.info("  For %s: %s, at a cosine of %.4f to the original.", noun, precisions[name], cosine)
-        except (OSError, MemoryError):
-            raise
+        except (OSError, sqlite3.OperationalError, MemoryError):
+            raise  # The machine is at fault, and the cache must not remember that as a fact about the model.
         except Exception as error:  # Whatever an unforeseen architecture trips over, its own library can still run it.
             precisions[name] = None
             remove(folder / name)
