@@ -37,7 +37,7 @@ class _Refusal:
     def __call__(self, *_: Any, **__: Any) -> NoReturn:
         raise UserError(
             "This model was tuned to compare pictures and no longer understands text; "
-            "search it by picture, or use a model that was tuned with keep_text = true."
+            "search it by picture, or for text and labels use a model that was tuned with keep_text = true."
         )
 
     tokenize = __call__

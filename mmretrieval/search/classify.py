@@ -71,8 +71,6 @@ class Classifier:
         # A label given twice would split its probability.
         self.labels = labels if isinstance(labels, str) else list(dict.fromkeys(labels))
         self.model = load_model(model)
-        if not self.model.spec.answers_text:
-            raise UserError("This model was tuned to compare pictures only; classify with one that reads text.")
         self._multi_label, self._min_fit, judged = multi_label, min_fit, multi_label or allow_none
         self._classes = encode_labels(self.model, self.labels, templates, competing=not judged)
         self._subjects = load_subjects(self.model) if judged else None

@@ -221,7 +221,7 @@ def test_a_model_that_compares_pictures_only(photos, open_clip_folder, tmp_path)
             assert "no longer understands text" in results_page(client, q="red")
             assert results_page(client, like=1).count('class="tile"') == 11
             refused = client.post("/api/classify", json={"like": 1, "labels": ["red", "blue"]})
-            assert "classify with one that reads text" in refused.json()["detail"]
+            assert "no longer understands text" in refused.json()["detail"]
 
 
 @pytest.mark.parametrize(
