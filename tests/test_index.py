@@ -251,6 +251,19 @@ def test_another_drive_in_the_same_place_drops_nothing(folder, photos):
     assert [update_index(photos, folder).count for _ in range(2)] == [37, 37]
 
 
+def test_a_run_with_no_drive_at_all_does_not_forget_the_first_one(folder, photos, tmp_path):
+    sources = [photos, tiny.write_colour_shard(tmp_path / "always there.tar", 2)]
+    photos.rename(tmp_path / "first drive")
+    photos.mkdir()
+    for seed in range(100, 125):
+        tiny.picture(seed).save(photos / f"second-{seed}.jpg")
+    assert update_index(sources, folder).count == 39
+    second = photos.rename(tmp_path / "second drive")
+    assert update_index(sources, folder).count == 39
+    second.rename(photos)
+    assert update_index(sources, folder).count == 39
+
+
 def test_an_unplugged_backup_keeps_its_pictures(folder, photos, tmp_path):
     backup = shutil.copytree(photos, tmp_path / "backup")
     update_index(backup, folder)

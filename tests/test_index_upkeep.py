@@ -14,6 +14,7 @@ from pathlib import Path
 
 import pytest
 import tiny
+import torch
 from libraries import HashingModel, clustered, write_vectors
 
 from mmretrieval import Index, UserError, load_model, update_index
@@ -72,6 +73,7 @@ def in_fork(job, prepare=lambda: None):
         return os.waitstatus_to_exitcode(os.waitpid(child, 0)[1])
     code = 1
     try:
+        torch.set_num_threads(1)  # OpenMP would wait for ever for threads that the fork did not copy.
         prepare()
         job()
         code = 0

@@ -65,7 +65,7 @@ def test_a_saved_model_loads_in_its_library(model_folder, tmp_path):
 
 @pytest.mark.pretrained
 @pytest.mark.parametrize(("preset", "texts"), [("fast", ["a cat", "an astronaut"]), ("quality", ["一只猫", "宇航员"])])
-def test_presets_match_their_libraries_and_find_things(preset, texts, monkeypatch):
+def test_presets_match_their_libraries_and_find_things(preset, texts, own_cache, monkeypatch):
     from mmretrieval.data.examples import example_pictures
 
     files = {path.stem: path for path in example_pictures()}
