@@ -4,6 +4,7 @@ import argparse
 import shutil
 import sys
 from collections.abc import Callable, Iterable
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 from typing import NamedTuple
@@ -12,14 +13,17 @@ import numpy as np
 import torch
 from open_clip.transform import PreprocessCfg, image_transform_v2
 from pytorch_metric_learning import losses, miners, samplers
+from sklearn.metrics import roc_curve
 from timing import medians, process_cost, report, run_parts, seconds
 
-from mmretrieval import Model, Skips, evaluate_identity, evaluate_verification
+from mmretrieval import Model, Skips, evaluate_identity, evaluate_retrieval, evaluate_verification, load_model
 from mmretrieval.data.parallel import batched
 from mmretrieval.data.pictures import read_picture
 from mmretrieval.data.sample import Sample
 from mmretrieval.data.sources import read_samples
+from mmretrieval.encode.model import ModelLike
 from mmretrieval.evaluate.identity import identities_of
+from mmretrieval.evaluate.metrics import identity_scores
 from mmretrieval.models.devices import half_precision
 from mmretrieval.models.names import find_checkpoint
 from mmretrieval.train.comparisons import Side, within_groups
@@ -47,6 +51,23 @@ def our_loss(vectors: torch.Tensor, labels: torch.Tensor) -> torch.Tensor:
     return triplet_loss(comparison, margins, distance="euclidean", miner="semi-hard", soft=False).loss
 
 
+def all_pairs_accuracy(vectors: np.ndarray, ids: np.ndarray) -> float:
+    """At the best threshold. Same and different pairs weigh equally, and a person's same pairs as at most six."""
+    first, second = np.triu_indices(len(ids), 1)
+    sizes = np.bincount(ids)[ids[first]]
+    same = ids[first] == ids[second]
+    weights = np.where(same, 1 / np.maximum(1, sizes * (sizes - 1) / 2 / 6), 1)
+    wrong, right, _ = roc_curve(same, (vectors @ vectors.T)[first, second], sample_weight=weights)
+    return float((right + 1 - wrong).max() / 2)
+
+
+def narrowed(folder: Path, width: int) -> Model:
+    """With the head that `projection = width` fits to the same tower, which is the last rows of a wider one."""
+    checkpoint = find_checkpoint(folder)
+    additions = replace(checkpoint.additions, head=checkpoint.additions.head[-width:])
+    return Model.from_encoder(checkpoint.load(), additions=additions)
+
+
 class Benchmark:
     def __init__(self, arguments: argparse.Namespace) -> None:
         self.arguments = arguments
@@ -61,19 +82,43 @@ class Benchmark:
     def products(self) -> None:
         train, val = self.arguments.products
         peer = self.peer(train, val, per_identity=4, steps=50)
-        self.compare("triplet-products", train, val, peer, "map@r", partial(evaluate_identity, val))
+
+        def scores(model: ModelLike) -> dict[str, float]:
+            found = {"MAP@R": evaluate_identity(val, model=model)["map@r"]}
+            if captioned := self.arguments.captioned:
+                recalls = evaluate_retrieval(captioned, model=model)
+                found["Recall@1 from text to picture"] = recalls["image_retrieval_recall@1"]
+            return found
+
+        self.compare("triplet-products", train, val, peer, scores)
 
     def faces(self) -> None:
         train, val, pairs = self.arguments.faces
         peer = self.peer(train, val, per_identity=2, steps=80)
-        self.compare("triplet-faces", train, val, peer, "accuracy", partial(evaluate_verification, val, pairs))
 
-    def compare(self, name: str, train: str, val: str, peer: Run, score: str, evaluate: Callable[..., dict]) -> None:
-        theirs = evaluate(model=peer.model)[score]
-        for recipe in [f"{name}-quick"] if self.arguments.quick else [f"{name}-quick", name]:
-            ours = self.ours(recipe, train, val)
+        def scores(model: ModelLike) -> dict[str, float]:
+            kept, vectors = load_model(model, int8=False).encode_samples(read_samples(val, Skips()), Skips())
+            found = {
+                "Accuracy": evaluate_verification(val, pairs, model=model)["accuracy"],
+                "Accuracy on all pairs": all_pairs_accuracy(vectors, identities_of(kept)),
+                "MAP@R": identity_scores(vectors, identities_of(kept))["map@r"],
+            }
+            if isinstance(model, Path):
+                found["Accuracy at 128"] = evaluate_verification(val, pairs, model=narrowed(model, 128))["accuracy"]
+            return found
+
+        self.compare("triplet-faces", train, val, peer, scores)
+
+    def compare(self, name: str, train: str, val: str, peer: Run, scores: Callable[[ModelLike], dict]) -> None:
+        recipes = [f"{name}-quick"] if self.arguments.quick else [f"{name}-quick", name]
+        runs = {recipe: self.ours(recipe, train, val) for recipe in recipes}
+        untuned, theirs = ({key: f"{value:.1%}" for key, value in scores(one).items()} for one in ("fast", peer.model))
+        for recipe, ours in runs.items():
             report(f"`{recipe}`, whole process", ours.seconds, peer.seconds, "s")
-            print(f"| Its {score} | {evaluate(model=ours.model)[score]:.1%} | {theirs:.1%} | |", flush=True)
+            for key, value in scores(ours.model).items():
+                print(
+                    f"| {key}, untuned {untuned.get(key, '-')} | {value:.1%} | {theirs.get(key, '-')} | |", flush=True
+                )
 
     def ours(self, recipe: str, train: str, val: str) -> Run:
         out = self.arguments.work / recipe
@@ -111,6 +156,7 @@ class Benchmark:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--products", nargs=2, metavar=("TRAIN", "VAL"))
+    parser.add_argument("--captioned", help="pictures with captions, to see what tuning on products does to text")
     parser.add_argument("--faces", nargs=3, metavar=("TRAIN", "VAL", "PAIRS"))
     parser.add_argument("--work", type=Path, default=Path("runs"), help="a folder for the runs")
     parser.add_argument("--quick", action="store_true", help="leave out the long recipes")
