@@ -237,7 +237,7 @@ def test_a_face_model_verifies_searches_by_picture_and_refuses_text(train, shard
         assert index.search(image=one, top=1)[0].label == "3"
         with pytest.raises(UserError, match="no longer understands text"):
             index.search("a face")
-    assert "classify with one that reads text" in run("classify", one, "--labels", "a,b", "--model", report.model).err
+    assert "no longer understands text" in run("classify", one, "--labels", "a,b", "--model", report.model).err
 
 
 def test_a_reshaped_model_loads_in_open_clip_and_can_be_tuned_again(train, tmp_path):
