@@ -10,7 +10,7 @@ from contextlib import contextmanager, nullcontext, suppress
 from pathlib import Path
 from typing import Any, Self, TypeVar
 
-from mmretrieval.errors import UserError, is_full_disk, reason
+from mmretrieval.errors import UserError, on_full_disk, reason
 from mmretrieval.files import absolute, remove, size_on_disk, staged, stamp
 
 log = logging.getLogger(__name__)
@@ -68,13 +68,8 @@ def cached(
             return read(path)
         remove(path)
         _sweep(path)
-        try:
-            with staged(path) as draft:
-                write(draft)
-        except Exception as error:
-            if is_full_disk(error):
-                raise UnwritableCacheError.after(error) from error
-            raise
+        with on_full_disk(UnwritableCacheError.after), staged(path) as draft:
+            write(draft)
         value = read(path)
     if limit is not None:
         _trim(path, limit)

@@ -3,6 +3,8 @@
 import errno
 import os
 import re
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 
 _NO_ROOM = (
     *map(os.strerror, (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)),
@@ -37,3 +39,14 @@ def reason(error: BaseException) -> str:
 def is_full_disk(error: BaseException) -> bool:
     """SQLite, NumPy and the libraries in Rust give no error number, so this goes by their words."""
     return not isinstance(error, UserError) and any(re.search(words, str(error), re.I) for words in _NO_ROOM)
+
+
+@contextmanager
+def on_full_disk(refusal: Callable[[Exception], UserError]) -> Iterator[None]:
+    """Raises the refusal in place of whatever a library raises for a full disk."""
+    try:
+        yield
+    except Exception as error:
+        if is_full_disk(error):
+            raise refusal(error) from error
+        raise

@@ -18,9 +18,8 @@ cached("kind", "theirs", write, lambda entry: entry.read_bytes())
 
 
 @pytest.fixture(autouse=True)
-def folder(tmp_path, monkeypatch):
-    monkeypatch.setenv("MMRETRIEVAL_CACHE", str(tmp_path))
-    return tmp_path / "kind"
+def folder(own_cache):
+    return own_cache / "kind"
 
 
 def make(key):

@@ -36,11 +36,13 @@ def models(model, clip_folder):
 
 
 @pytest.fixture
-def library(tmp_path, monkeypatch):
-    """Files that only a `HashingModel` takes for pictures. No process is started for them, and commits are small."""
+def library(tmp_path, own_cache, monkeypatch):
+    """Files that only a `HashingModel` takes for pictures. No process is started for them, and commits are small.
+
+    The cache is its own because its text vectors are not the real model's.
+    """
     monkeypatch.setattr(ingest, "map_readable_in_workers", map_readable)
     monkeypatch.setattr(writer, "_COMMIT_PICTURES", 4)
-    monkeypatch.setenv("MMRETRIEVAL_CACHE", str(tmp_path / "cache"))  # Its text vectors are not the real model's.
     (tmp_path / "library").mkdir()
     add_files(tmp_path / "library", range(40))
     return tmp_path / "library"

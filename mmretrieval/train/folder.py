@@ -13,7 +13,7 @@ from filelock import FileLock, Timeout
 from torch import Tensor
 
 from mmretrieval.cache import read_json
-from mmretrieval.errors import UserError, is_full_disk, reason
+from mmretrieval.errors import UserError, on_full_disk, reason
 from mmretrieval.files import StrPath, absolute, remove, staged
 from mmretrieval.train.candidates import Candidate
 from mmretrieval.train.judges import Verdict
@@ -82,15 +82,8 @@ class RunFolder:
                 remove(self.model)
                 self.drop_working_files()
                 _write(self._settings, {"format_version": FORMAT_VERSION, **settings})
-            try:
+            with on_full_disk(self._no_room):
                 yield
-            except Exception as error:
-                if is_full_disk(error):
-                    raise UserError(
-                        f"Cannot finish writing the run {self.path} ({reason(error)}); "
-                        "make room on its disk, and run the command again to resume."
-                    ) from error
-                raise
 
     def metrics(self) -> list[dict[str, Any]]:
         """A kill may have cut the last line short."""
@@ -156,6 +149,12 @@ class RunFolder:
         remove(self._checkpoint)
         remove(self.start)
         remove(self._memos)
+
+    def _no_room(self, error: Exception) -> UserError:
+        return UserError(
+            f"Cannot finish writing the run {self.path} ({reason(error)}); "
+            "make room on its disk, and run the command again to resume."
+        )
 
     def _is_blank(self) -> bool:
         """Whether no run got as far as its first validation here. One that failed to start has no claim."""
